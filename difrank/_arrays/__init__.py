@@ -1,0 +1,1 @@
+"""What every layer shares: input checks, masks, reductions, ranks and compilation."""

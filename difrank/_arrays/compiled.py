@@ -1,0 +1,65 @@
+"""Makes an eager call of a public function run as one compiled program."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import numpy as np
+
+from difrank._arrays.checks import as_array, check_positive
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _is_cacheable(option: Any) -> bool:
+    """A user's callback may close over changing state or be new at each call: never cache it."""
+    if callable(option):
+        home = getattr(option, "__module__", None) or ""
+        is_library = home.partition(".")[0] in ("jax", "difrank")
+        return is_library and "<locals>" not in getattr(option, "__qualname__", "")
+    return option is None or isinstance(option, int | float | str | np.number)
+
+
+def compiled(
+    *static: str, positive: tuple[str, ...] = ()
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """`jax.jit` that also takes Python lists and any callback.
+
+    Args:
+        *static: Keyword-only options that shape the program.
+        positive: Keyword-only scalars that stay traced, so that a schedule does not recompile,
+            and are checked to be positive whenever they are concrete.
+    """
+
+    def decorate(function: Callable[P, R]) -> Callable[P, R]:
+        jitted = jax.jit(function, static_argnames=static)
+        names = tuple(inspect.signature(function).parameters)
+
+        def pack(name: str, value: Any) -> Any:
+            # `jit` would trace each number of a list on its own.
+            is_numbers = type(value) in (list, tuple, range) and name not in static
+            is_foreign = hasattr(value, "__array__") and not isinstance(value, jax.Array)
+            return (
+                as_array(name, value)
+                if is_numbers or (is_foreign and name not in static)
+                else value
+            )
+
+        @functools.wraps(function)
+        def call(*args: Any, **options: Any) -> R:
+            for name in positive:
+                if options.get(name) is not None:
+                    check_positive(name, options[name])
+            cacheable = all(_is_cacheable(options.get(name)) for name in static)
+            return (jitted if cacheable else function)(
+                *map(pack, names, args),
+                *args[len(names) :],
+                **{name: pack(name, value) for name, value in options.items()},
+            )
+
+        return call
+
+    return decorate
