@@ -1,0 +1,73 @@
+"""Numbers the distinct values of a column of ids, without rounding or merging any."""
+
+import numbers
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+
+def number_ids(ids: ArrayLike) -> tuple[NDArray[Any], NDArray[np.intp]]:
+    """The distinct ids in ascending order, and each row's index into them."""
+    # Left to guess, NumPy turns [2**63, -1] into floats and [1, "1", nan] into strings.
+    column = np.asarray(ids, dtype=None if hasattr(ids, "__array__") else object)
+    if column.ndim != 1:
+        raise ValueError(f"ids has shape {column.shape}; expected [rows]")
+    if np.ma.is_masked(ids):
+        raise _missing(np.ma.getmaskarray(ids))
+    if column.dtype.kind in "OUST":
+        return _number_objects(column.tolist())
+    if (column != column).any():
+        raise _missing(column != column)
+    if column.dtype.kind == "f" and not _is_exact(column).all():
+        raise _unusable(column, ~_is_exact(column))
+    return np.unique(column, return_inverse=True)
+
+
+def _number_objects(ids: list[Any]) -> tuple[NDArray[Any], NDArray[np.intp]]:
+    """Hashes the rows and sorts only the distinct ids, since comparing objects is slow."""
+    distinct = set(ids)
+    if any(map(_is_missing, distinct)):
+        raise _missing(np.array([_is_missing(id_) for id_ in ids]))
+    if not all(map(_is_usable, distinct)):
+        raise _unusable(ids, np.array([not _is_usable(id_) for id_ in ids]))
+    try:
+        ordered = sorted(distinct)
+    except TypeError:
+        kinds = " and ".join(sorted({type(id_).__name__ for id_ in distinct}))
+        raise TypeError(f"ids mixes {kinds}; expected one type, as 7 and '7' differ") from None
+    index = {id_: number for number, id_ in enumerate(ordered)}
+    codes = np.fromiter(map(index.__getitem__, ids), np.intp, len(ids))
+    return np.fromiter(ordered, object, len(ordered)), codes
+
+
+def _is_missing(id_: Any) -> bool:
+    try:
+        return id_ is None or bool(id_ != id_) or id_ in ("", b"")
+    except TypeError:  # The NA of pandas has no truth value.
+        return True
+
+
+def _is_usable(id_: Any) -> bool:
+    is_float = isinstance(id_, numbers.Real) and not isinstance(id_, numbers.Rational)
+    return not is_float or bool(_is_exact(np.asarray(id_)))
+
+
+def _is_exact(floats: NDArray[Any]) -> NDArray[np.bool_]:
+    """Whether each float is a whole number that no neighbouring integer rounds to."""
+    return (floats == np.floor(floats)) & (np.abs(floats) < 2 ** (np.finfo(floats.dtype).nmant + 1))
+
+
+def _missing(is_missing: NDArray[np.bool_]) -> ValueError:
+    return ValueError(
+        f"ids is missing in {is_missing.sum()} of {is_missing.size} rows, first in row "
+        f"{is_missing.argmax()} (counting from 0); drop those rows or give them an id"
+    )
+
+
+def _unusable(ids: Any, is_unusable: NDArray[np.bool_]) -> TypeError:
+    row = is_unusable.argmax()
+    return TypeError(
+        f"ids has the float {ids[row]} in row {row} (counting from 0), which is not an exact "
+        "integer; read the column as integers or strings"
+    )
