@@ -13,7 +13,7 @@ def number_ids(ids: ArrayLike) -> tuple[NDArray[Any], NDArray[np.intp]]:
     column = np.asarray(ids, dtype=None if hasattr(ids, "__array__") else object)
     if column.ndim != 1:
         raise ValueError(f"ids has shape {column.shape}; expected [rows]")
-    if np.ma.is_masked(ids):
+    if isinstance(ids, np.ma.MaskedArray) and ids.mask.any():
         raise _missing(np.ma.getmaskarray(ids))
     if column.dtype.kind in "OUST":
         return _number_objects(column.tolist())

@@ -141,7 +141,7 @@ class Lists:
             plan += [(part, height, width) for part in parts]
             remaining = remaining[~fits]
         if rng is not None:
-            rng.shuffle(plan)  # type: ignore[arg-type]
+            rng.shuffle(plan)
         return (self._batch(*entry) for entry in plan)
 
     def map(
