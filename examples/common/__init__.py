@@ -1,0 +1,1 @@
+"""What several examples share, one job a file."""
