@@ -31,8 +31,8 @@ def mean_interval(
 
     The variance is `V_clusters + max(0, V_seeds - V_both)`: that of a mean clustered by user, plus
     what training seeds add beyond it (two-way clustering; Cameron, Gelbach and Miller, 2011).
-    Degrees of freedom follow Satterthwaite, and count clusters of unequal size as fewer. Like any
-    t interval it needs a few dozen clusters when the values are skewed.
+    Each part is scaled by its own t quantile, and clusters of unequal size count as fewer. Like
+    any t interval it needs a few dozen clusters when the values are skewed.
 
     Args:
         values: The metric of each list, `[lists]`, or of each training run, `[seeds, lists]`.
@@ -66,8 +66,8 @@ def mean_interval(
     mean = float(sample.mean())
     if cluster.max() == 0:
         return Interval(mean, -np.inf, np.inf)
-    variance, freedom = _variance_of_mean(sample - mean, cluster)
-    margin = float(stdtrit(freedom, 1 - tail) * np.sqrt(variance))
+    variances, freedoms = np.transpose(_variance_parts(sample - mean, cluster))
+    margin = float(np.sqrt(stdtrit(freedoms, 1 - tail) ** 2 @ variances))
     return Interval(mean, mean - margin, mean + margin)
 
 
@@ -78,8 +78,8 @@ def _shaped(name: str, value: ArrayLike, shape: tuple[int, ...]) -> NDArray:
     return array
 
 
-def _variance_of_mean(residuals: NDArray, cluster: NDArray) -> tuple[float, float]:
-    """The variance and its degrees of freedom, from residuals `[seeds, lists]`."""
+def _variance_parts(residuals: NDArray, cluster: NDArray) -> list[tuple[float, float]]:
+    """Each part of the variance with its degrees of freedom, from residuals `[seeds, lists]`."""
     seeds = len(residuals)
     share = np.bincount(cluster) / len(cluster)
     cells = np.stack([np.bincount(cluster, row) for row in residuals]) / len(cluster)
@@ -87,12 +87,9 @@ def _variance_of_mean(residuals: NDArray, cluster: NDArray) -> tuple[float, floa
     # A large cluster pulls the mean towards itself, which shrinks its own residual.
     variance = float((by_cluster**2 / (1 - share)).sum())
     freedom = max(1 / float((share**2).sum()) - 1, 1)
-    if seeds == 1 or np.isnan(variance):
-        return variance, freedom
+    if seeds == 1:
+        return [(variance, freedom)]
     interaction = cells - by_cluster - np.outer(by_seed, share)
     # Noise particular to one seed and one cluster is in the clusters' variance already.
     excess = ((by_seed**2).sum() - (interaction**2 / (1 - share)).sum()) / (seeds * (seeds - 1))
-    if excess <= 0:
-        return variance, freedom
-    total = variance + excess
-    return total, total**2 / (variance**2 / freedom + excess**2 / (seeds - 1))
+    return [(variance, freedom), (max(excess, 0), seeds - 1)]
