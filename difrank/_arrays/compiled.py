@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from difrank._arrays.checks import as_array, check_positive
+from difrank._arrays.sharding import auto_sharded
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -26,7 +27,7 @@ def _is_cacheable(option: Any) -> bool:
 def compiled(
     *static: str, positive: tuple[str, ...] = ()
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """`jax.jit` that also takes Python lists and any callback.
+    """`jax.jit` that also takes Python lists, any callback and explicitly sharded arrays.
 
     Args:
         *static: Keyword-only options that shape the program.
@@ -35,6 +36,7 @@ def compiled(
     """
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
+        function = auto_sharded(function)
         jitted = jax.jit(function, static_argnames=static)
         names = tuple(inspect.signature(function).parameters)
 

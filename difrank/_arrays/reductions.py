@@ -49,6 +49,17 @@ class sharded_mean:  # Lower case, as it reads as a function where it is used.
         return safe_reduce(a, where, self)
 
 
+def over_shards(
+    axis_name: AxisName, reduce_fn: ReduceFn | None
+) -> tuple[AxisName, ReduceFn | None]:
+    """For a function that pools across lists: naming the axis in either argument is enough."""
+    if axis_name is None and isinstance(reduce_fn, sharded_mean):
+        return reduce_fn.axis_name, reduce_fn
+    if axis_name is not None and reduce_fn is jnp.mean:
+        return axis_name, sharded_mean(axis_name)
+    return axis_name, reduce_fn
+
+
 def needs_only_totals(reduce_fn: ReduceFn | None) -> bool:
     """Whether `reduce_totals` can stand in for `reduce_fn`, so that terms need not be stored."""
     return reduce_fn is jnp.mean or reduce_fn is jnp.sum or isinstance(reduce_fn, sharded_mean)

@@ -1,0 +1,1 @@
+"""Functions that make losses out of other losses and metrics."""

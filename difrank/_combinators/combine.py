@@ -1,0 +1,91 @@
+"""Weighted sums of named loss terms."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from difrank._arrays.checks import ArrayLike, as_array
+
+Term = Callable[..., Array]
+
+
+class CombinedLoss(Protocol):
+    """What `combine` returns: a function from the terms' arguments to `(total, terms)`."""
+
+    def __call__(
+        self, *args: Any, term_weights: Mapping[str, ArrayLike] | None = None, **kwargs: Any
+    ) -> tuple[Array, dict[str, Array]]: ...
+
+
+def combine(**terms: Term | tuple[ArrayLike, Term]) -> CombinedLoss:
+    r"""Makes one jitted loss, $\sum_t w_t \ell_t$, that also reports each term.
+
+    Every term receives all the arguments of the call, which must be arrays or pytrees of arrays;
+    bind static options such as `topn` with `functools.partial`. Weights are traced, so a schedule
+    or a sweep through `term_weights` compiles once.
+
+    Args:
+        **terms: For each name, a function that returns a scalar, or a pair `(weight, function)`.
+            The default weight is 1.
+
+    Returns:
+        `loss(*args, term_weights=None, **kwargs) -> (total, {name: unweighted value})`, ready for
+        `jax.grad(..., has_aux=True)`. `term_weights` overrides the weights that it names.
+
+    Example:
+        >>> loss = difrank.combine(
+        ...     bce=difrank.pointwise_sigmoid_loss, reward=(0.5, difrank.expected_reward_loss)
+        ... )
+        >>> scores, labels = jnp.zeros(2), jnp.array([1.0, 0.0])
+        >>> total, terms = loss(scores, labels, term_weights={"reward": 2.0})
+        >>> round(float(total), 3), round(float(terms["bce"]), 3), float(terms["reward"])
+        (-0.307, 0.693, -0.5)
+    """
+    if not terms:
+        raise ValueError("combine needs at least one term, such as combine(bce=loss_function)")
+    functions, default_weights = {}, {}
+    for name, term in terms.items():
+        weight, function = term if isinstance(term, tuple) and len(term) == 2 else (1.0, term)
+        if not callable(function):
+            raise TypeError(f"term {name!r} must be a function or (weight, function), got {term!r}")
+        functions[name], default_weights[name] = function, _as_weight(name, weight)
+
+    @jax.jit
+    def evaluate(
+        weights: dict[str, Array], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Array, dict[str, Array]]:
+        values = {name: jnp.asarray(term(*args, **kwargs)) for name, term in functions.items()}
+        for name, value in values.items():
+            if value.ndim:
+                raise ValueError(f"term {name!r} returned shape {value.shape}; expected a scalar")
+        dtype = max(np.dtype("float32"), *(v.dtype for v in values.values()), key=_float_size)
+        parts = [weights[name].astype(dtype) * v.astype(dtype) for name, v in values.items()]
+        return sum(parts[1:], parts[0]), values
+
+    def loss(
+        *args: Any, term_weights: Mapping[str, ArrayLike] | None = None, **kwargs: Any
+    ) -> tuple[Array, dict[str, Array]]:
+        weights = dict(default_weights)
+        for name, weight in (term_weights or {}).items():
+            if name not in weights:
+                raise ValueError(f"term_weights names {name!r}; the terms are {list(weights)}")
+            weights[name] = _as_weight(name, weight)
+        return evaluate(weights, args, kwargs)
+
+    return loss
+
+
+def _float_size(dtype: np.dtype) -> int:
+    return dtype.itemsize if jnp.issubdtype(dtype, jnp.floating) else 0
+
+
+def _as_weight(name: str, weight: Any) -> Array:
+    """One type for every weight, so that 1, 0.5 and a schedule's array share a compilation."""
+    array = as_array(f"the weight of {name!r}", weight)
+    if array.ndim:
+        raise ValueError(f"the weight of {name!r} has shape {array.shape}; expected a scalar")
+    return array.astype(jax.dtypes.canonicalize_dtype(np.float64))

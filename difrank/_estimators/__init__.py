@@ -1,0 +1,1 @@
+"""Values and gradients of a policy's expected reward: sampled, relaxed and exact."""

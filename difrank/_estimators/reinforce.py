@@ -1,0 +1,187 @@
+"""REINFORCE: policy gradients from the rewards of the shown items alone."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from difrank._arrays.checks import (
+    ArrayLike,
+    as_array,
+    as_float,
+    as_mask,
+    check_count,
+    check_shape,
+    positive_scalar,
+)
+from difrank._arrays.compiled import compiled
+from difrank._arrays.reductions import (
+    AxisName,
+    ReduceFn,
+    divide_or_zero,
+    over_shards,
+    safe_reduce,
+    sharded_mean,
+)
+from difrank._estimators import shown
+
+
+def reinforce_loss(
+    scores: ArrayLike,
+    actions: ArrayLike,
+    rewards: ArrayLike,
+    *,
+    baseline: ArrayLike | None = None,
+    propensities: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+    max_weight: ArrayLike | None = None,
+    self_normalize: bool = False,
+    topk_correction: int | None = None,
+    axis_name: AxisName = None,
+    reduce_fn: ReduceFn | None = jnp.mean,
+) -> Array:
+    r"""The REINFORCE loss of one pick or a slate for each list (Williams, 1992).
+
+    Its value is minus the mean reward of a list, $-w \sum_t r_t$, and its gradient is
+
+    $$-w \sum_t \Big(\sum_{u \ge t} r_u - b_t\Big) \nabla \log \pi(a_t \mid a_{<t}),$$
+
+    where $w = \pi(a) / \text{propensity}$ for logged actions, and 1 for actions drawn from
+    `scores`. By default both are unbiased for the policy's expected reward. Only the first
+    derivative is an estimate of anything.
+
+    Args:
+        scores: `[..., items]`. The policy draws from their softmax, without replacement.
+        actions: The items shown: `[...]` for one pick, `[..., k]` for a slate, -1 for none. One
+            that is out of range, masked or repeated raises `ValueError`, or gives NaN under `jit`.
+        rewards: Shaped as `actions`, or `[...]` for one reward per slate. They are summed, so
+            apply any rank discount first.
+        baseline: $b$: a number, or an array with as many axes as `rewards`. None takes the mean
+            reward to go of the *other* lists at the same position.
+        propensities: `[...]`, the logging policy's probability of the pick or whole slate. Leave
+            it out only if the actions were drawn from `scores`, as by `sample_slate`.
+        where: True for real items.
+        max_weight: Caps $w$. This lowers variance and adds bias.
+        self_normalize: Divides $w$ by its mean over the batch, and differentiates that ratio. It
+            is consistent but not unbiased, and is its own baseline.
+        topk_correction: For single logged picks, when $K$ items will be shown: the objective
+            becomes the reward of $K$ independent draws, each item counted once, so that
+            $1 - (1 - \pi)^K$ replaces $\pi$ (Chen et al., 2019).
+        axis_name: Inside `shard_map`, the axis over which lists are sharded. The baseline, the
+            normaliser and the mean then span all shards.
+        reduce_fn: Reduces over the non-empty lists; None returns `[...]`.
+
+    Example:
+        >>> scores, actions, rewards = jnp.zeros((2, 3)), [0, 2], [1.0, 0.0]
+        >>> float(difrank.reinforce_loss(scores, actions, rewards))  # drawn from the scores
+        -0.5
+        >>> logged = difrank.reinforce_loss(scores, actions, rewards, propensities=[0.5, 0.25])
+        >>> round(float(logged), 4)
+        -0.3333
+    """
+    loss = _reinforce_loss(
+        scores,
+        actions,
+        rewards,
+        baseline=baseline,
+        propensities=propensities,
+        where=where,
+        max_weight=max_weight,
+        self_normalize=self_normalize,
+        topk_correction=topk_correction,
+        axis_name=axis_name,
+        reduce_fn=reduce_fn,
+    )
+    shown.check_logged(scores, actions, propensities, where)
+    return loss
+
+
+@compiled("self_normalize", "topk_correction", "axis_name", "reduce_fn", positive=("max_weight",))
+def _reinforce_loss(
+    scores: ArrayLike,
+    actions: ArrayLike,
+    rewards: ArrayLike,
+    *,
+    baseline: ArrayLike | None,
+    propensities: ArrayLike | None,
+    where: ArrayLike | None,
+    max_weight: ArrayLike | None,
+    self_normalize: bool,
+    topk_correction: int | None,
+    axis_name: AxisName,
+    reduce_fn: ReduceFn | None,
+) -> Array:
+    axis_name, reduce_fn = over_shards(axis_name, reduce_fn)
+    feedback = shown.read_feedback(scores, actions, rewards, where)
+    weights = shown.importance_weights(feedback, propensities)
+    if max_weight is not None:
+        weights = jnp.minimum(weights, positive_scalar(max_weight, weights))
+    reward = feedback.rewards.sum(-1)
+    if self_normalize:
+        if baseline is not None or topk_correction is not None:
+            raise ValueError("self_normalize takes neither a baseline nor a topk_correction")
+        mean = sharded_mean(axis_name)
+        weights = divide_or_zero(weights, mean(weights, feedback.is_list))
+        credit = (reward - mean(weights * reward, feedback.is_list))[..., None]
+    else:
+        returns = shown.rewards_to_go(feedback.rewards)
+        if topk_correction is not None:
+            reward, returns = _top_k_corrected(feedback, topk_correction)
+        credit = shown.advantages(feedback, returns, baseline, axis_name)
+    value = shown.with_policy_gradient(
+        weights * reward, feedback.log_probs, weights[..., None] * credit
+    )
+    return safe_reduce(-value, feedback.is_list, reduce_fn)
+
+
+def _top_k_corrected(feedback: shown.Feedback, draws: int) -> tuple[Array, Array]:
+    """Scales rewards by a / p for the value and da / dp for the gradient; a = 1 - (1 - p)^K."""
+    check_count("topk_correction", draws)
+    if feedback.slate.shape[-1] != 1:
+        raise ValueError(
+            f"topk_correction is for single picks, but actions has shape {feedback.slate.shape}"
+        )
+    prob = jnp.exp(jax.lax.stop_gradient(feedback.log_probs))
+    prob = jnp.clip(prob, jnp.finfo(prob.dtype).tiny, 1)
+    chance_shown = -jnp.expm1(draws * jnp.log1p(-prob))
+    slope = draws * (1 - prob) ** (draws - 1)
+    return (feedback.rewards * (chance_shown / prob))[..., 0], feedback.rewards * slope
+
+
+@compiled("axis_name", "reduce_fn")
+def pointwise_reinforce_loss(
+    logits: ArrayLike,
+    rewards: ArrayLike,
+    *,
+    baseline: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+    axis_name: AxisName = None,
+    reduce_fn: ReduceFn | None = jnp.mean,
+) -> Array:
+    r"""REINFORCE with $p = \mathrm{sigmoid}(l)$ as the score and the list's normaliser dropped.
+
+    The loss of an item is $-(r - b)\,p$, so the update is $(r - b)\,p\,(1 - p)\,\nabla l$. It needs
+    no lists, and is *not* unbiased for any ranking reward. Added to cross-entropy it also moves the
+    level of the predictions: watch `calibration_ratio_metric`.
+
+    Args:
+        logits: Any shape.
+        rewards: Shaped as `logits`.
+        baseline: $b$: a number, or an array with as many axes as `rewards`. None takes the mean
+            reward of all the *other* real items, which is the task's overall rate.
+        where: True for real items.
+        axis_name: Inside `shard_map`, the axis over which the batch is sharded.
+        reduce_fn: Reduces over the real items; None returns the shape of `logits`.
+
+    Example:
+        >>> jax.grad(difrank.pointwise_reinforce_loss)(jnp.zeros(2), [1.0, 0.0]).tolist()
+        [-0.125, 0.125]
+    """
+    axis_name, reduce_fn = over_shards(axis_name, reduce_fn)
+    logits, rewards = as_float("logits", logits), as_array("rewards", rewards)
+    check_shape("rewards", rewards, logits, "logits")
+    mask = as_mask(where, logits, "logits")
+    rewards = jax.lax.stop_gradient(rewards).astype(logits.dtype)
+    if baseline is None:
+        baseline = shown.mean_of_others(rewards, mask, tuple(range(logits.ndim)), axis_name)
+    advantage = jnp.where(mask, rewards - shown.as_baseline(baseline, rewards.shape, logits), 0)
+    return safe_reduce(-advantage * jax.nn.sigmoid(jnp.where(mask, logits, 0)), mask, reduce_fn)

@@ -1,0 +1,1 @@
+"""The selector: a Plackett-Luce policy over the items of each list."""

@@ -1,0 +1,50 @@
+"""The items beyond the head of a long list, as a few proxy items.
+
+No tail item's rate exceeds that of the last head item, and what an item does to the integral is
+nearly a low polynomial in that ratio. So the tail enters through the sums of the ratio's first
+powers, which fix how many proxies at each of a few ratios it is worth.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+POWERS = np.arange(1, 5)
+RATIOS = (1 + np.cos(np.pi * (POWERS - 0.5) / len(POWERS))) / 2  # Chebyshev points of (0, 1)
+# Row p: the coefficient of ratio^p in the polynomial through given values at the proxies.
+TO_COEFFICIENTS = np.linalg.inv(RATIOS[:, None] ** POWERS)
+
+
+def transform(matrix: np.ndarray, columns: Array) -> Array:
+    """`matrix @ columns` at full precision, whatever the accelerator's default."""
+    return jnp.tensordot(matrix.astype(columns.dtype), columns, 1, precision="highest")
+
+
+def odds_powers(hazards: Array, size: int) -> Array:
+    """Powers 0 to `size - 1` of minus the odds that each proxy has arrived."""
+    exponents = np.arange(size).reshape(-1, 1, 1)
+    log_odds = jnp.log(jnp.expm1(jnp.maximum(hazards, 1e-30)))
+    signs = ((-1) ** exponents).astype(hazards.dtype)
+    return signs * jnp.exp(exponents.astype(hazards.dtype) * log_odds[None])
+
+
+def polynomial(hazards: Array, counts: Array, powers: Array) -> Array:
+    """The chances of 0 to k - 1 arrivals from the tail, `[k, lanes]`, by Newton's identities."""
+    power_sums = -(powers[1:] * counts[None]).sum(1)
+
+    def extend(state: tuple[Array, Array], degree: Array) -> tuple[tuple[Array, Array], None]:
+        newest_first, log_scale = state
+        term = (power_sums * newest_first[:-1]).sum(0, keepdims=True) / degree
+        # The chance of no arrival can underflow, so it is kept apart, as a logarithm.
+        scale = jnp.maximum(jax.lax.stop_gradient(term), 1)
+        return (
+            jnp.concatenate([term, newest_first[:-1]]) / scale,
+            log_scale + jnp.log(scale),
+        ), None
+
+    log_none = -(hazards * counts).sum(0, keepdims=True)
+    start = jnp.concatenate([jnp.ones_like(log_none), jnp.zeros_like(power_sums)])
+    degrees = np.arange(1, len(powers), dtype=hazards.dtype)
+    (newest_first, log_scale), _ = jax.lax.scan(extend, (start, log_none), degrees)
+    return newest_first[::-1] * jnp.exp(log_scale)
