@@ -1,0 +1,45 @@
+"""Gathers, scatters and scans along the item axis. They leave the list axes free to be sharded."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+
+def item_indices(like: Array) -> Array:
+    """0, 1, 2, ... along the last axis of `like`."""
+    indices = jax.lax.broadcasted_iota(jnp.int32, like.shape, like.ndim - 1)
+    return jnp.zeros_like(like, dtype=jnp.int32) + indices
+
+
+def gather(values: Array, index: Array) -> Array:
+    """`values[..., index]` in each row; zero where the index is past the end."""
+    return jnp.take_along_axis(
+        values, index, axis=-1, mode="fill", fill_value=0, wrap_negative_indices=False
+    )
+
+
+def scatter(
+    values: Array,
+    index: Array,
+    size: int | None = None,
+    combine: Callable[..., Array] = jax.lax.scatter_add,
+    empty: float = 0,
+) -> Array:
+    """Combines the values that share an index, in each row; drops an index past `size`."""
+    rows = tuple(range(values.ndim - 1))
+    axes = jax.lax.ScatterDimensionNumbers((), (len(rows),), (len(rows),), rows, rows)
+    blank = jnp.full_like(values[..., :size], empty)
+    return combine(blank, index[..., None], values, axes, mode="drop")
+
+
+def running(combine: Callable[[Array, Array], Array], values: Array, offsets: Array) -> Array:
+    """An inclusive scan that starts afresh wherever `offsets`, the distance into a run, is 0."""
+
+    def widen(partial: Array, reach: Array) -> tuple[Array, None]:
+        earlier = jnp.roll(partial, reach, axis=-1)
+        return jnp.where(offsets >= reach, combine(earlier, partial), partial), None
+
+    doublings = (values.shape[-1] - 1).bit_length()
+    return jax.lax.scan(widen, values, 1 << jnp.arange(doublings, dtype=jnp.int32))[0]

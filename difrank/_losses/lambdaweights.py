@@ -1,0 +1,204 @@
+"""Weights for the pairs of a pairwise loss.
+
+Each is a function of a few numbers per item. The public functions expand it to all pairs; a
+pairwise loss that recognises one evaluates it inside its own loop, and stores no pairs.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from difrank._arrays.checks import ArrayLike, check_count
+from difrank._arrays.compiled import compiled
+from difrank._arrays.lists import Batch, in_same_list
+from difrank._arrays.pairs import Items, PairFn, all_pairs
+from difrank._arrays.ranking import Ranking
+from difrank._arrays.reductions import divide_or_zero
+from difrank._metrics.dcg import exponential_gain, ideal_dcg, log_discount, weighted_gains
+
+
+class PairWeights(NamedTuple):
+    """Per-item features, and the symmetric function that turns two items' into a weight."""
+
+    features: Items
+    weigh: PairFn
+
+    def expand(self, batch: Batch) -> Array:
+        def masked(a: Items, b: Items) -> Array:
+            return jnp.where(in_same_list(a, b), self.weigh(a, b) * a["one"], 0)
+
+        one = batch.keep_nan(jnp.ones_like(batch.scores))
+        return all_pairs(masked, {**self.features, "one": one, "list": batch.lists.ids})
+
+
+def _gap(name: str, a: Items, b: Items) -> Array:
+    return jnp.abs(a[name] - b[name])
+
+
+def _scaled_gains(
+    batch: Batch,
+    topn: int | None,
+    normalize: bool,
+    gain_fn: Callable[[Array], Array],
+    discount_fn: Callable[[Array], Array],
+) -> Array:
+    gains = weighted_gains(batch, gain_fn, any_scale=normalize)
+    if normalize:
+        gains = divide_or_zero(gains, ideal_dcg(gains, batch.lists, topn, discount_fn))
+    return gains * batch.lists.mask.astype(gains.dtype).sum(-1, keepdims=True)
+
+
+def label_weights(batch: Batch) -> PairWeights:
+    return PairWeights({"label": batch.labels}, functools.partial(_gap, "label"))
+
+
+def dcg_weights_of_pairs(
+    batch: Batch,
+    topn: int | None = None,
+    normalize: bool = False,
+    gain_fn: Callable[[Array], Array] = exponential_gain,
+    discount_fn: Callable[[Array], Array] = log_discount,
+) -> PairWeights:
+    ranking = Ranking(batch.scores, batch.lists, topn=topn)
+    features = {
+        "gain": _scaled_gains(batch, topn, normalize, gain_fn, discount_fn),
+        "discount": ranking.share(discount_fn(ranking.rank)),
+    }
+    return PairWeights(features, lambda a, b: _gap("gain", a, b) * _gap("discount", a, b))
+
+
+def dcg2_weights_of_pairs(
+    batch: Batch,
+    topn: int | None = None,
+    normalize: bool = False,
+    gain_fn: Callable[[Array], Array] = exponential_gain,
+    discount_fn: Callable[[Array], Array] = log_discount,
+    light_discount: bool = False,
+) -> PairWeights:
+    ranking = Ranking(batch.scores, batch.lists)
+    rank = jnp.maximum(ranking.share(ranking.rank), 1)
+    is_past = rank > (jnp.inf if topn is None else check_count("topn", topn))
+    features = {
+        "gain": _scaled_gains(batch, topn, normalize, gain_fn, discount_fn),
+        "rank": rank,
+        "boost": 1 / (1 - jnp.where(is_past, discount_fn(rank), 0)),
+    }
+
+    def weigh(a: Items, b: Items) -> Array:
+        distance = jnp.maximum(_gap("rank", a, b), 1)
+        fall = discount_fn(distance) - (0 if light_discount else discount_fn(distance + 1))
+        boost = jnp.where(a["rank"] > b["rank"], a["boost"], b["boost"])
+        return _gap("gain", a, b) * jnp.where(a["rank"] == b["rank"], 0, jnp.abs(fall) * boost)
+
+    return PairWeights(features, weigh)
+
+
+@compiled()
+def labeldiff_lambdaweight(
+    scores: ArrayLike,
+    labels: ArrayLike,
+    *,
+    where: ArrayLike | None = None,
+    segments: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+) -> Array:
+    """Weighs a pair by the gap between its labels.
+
+    .. math:: |y_i - y_j|
+
+    Arguments and result are as in `dcg_lambdaweight`; `weights` has no effect.
+
+    Example:
+        >>> import difrank
+        >>> difrank.labeldiff_lambdaweight([0.5, 0.1], [0, 2]).tolist()
+        [0.0, 2.0, 2.0, 0.0]
+    """
+    batch = Batch.of(scores, labels, where, segments, weights)
+    return label_weights(batch).expand(batch)
+
+
+@compiled("topn", "normalize", "gain_fn", "discount_fn")
+def dcg_lambdaweight(
+    scores: ArrayLike,
+    labels: ArrayLike,
+    *,
+    where: ArrayLike | None = None,
+    segments: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    topn: int | None = None,
+    normalize: bool = False,
+    gain_fn: Callable[[Array], Array] = exponential_gain,
+    discount_fn: Callable[[Array], Array] = log_discount,
+) -> Array:
+    r"""Weighs a pair by the change in DCG if it swapped places (Burges, Ragno and Le, 2006).
+
+    .. math:: n \, |G_i - G_j| \, |D_i - D_j|
+
+    G is the weighted gain, D the discount (0 past `topn`) and n the number of real items in the
+    row. Tied scores share their mean discount, so a tied pair has no weight: do not start
+    training from scores that are all equal. Other arguments are as in `dcg_metric`.
+
+    Args:
+        normalize: Divide the gains by the list's ideal DCG, to aim at NDCG.
+
+    Returns:
+        `[..., items * items]`, zero for a pair that is masked or spans two segments.
+
+    Example:
+        >>> import difrank
+        >>> [round(w, 3) for w in difrank.dcg_lambdaweight([0.5, 0.1], [0, 1]).tolist()]
+        [0.0, 0.738, 0.738, 0.0]
+    """
+    batch = Batch.of(scores, labels, where, segments, weights)
+    return dcg_weights_of_pairs(batch, topn, normalize, gain_fn, discount_fn).expand(batch)
+
+
+@compiled("topn", "normalize", "gain_fn", "discount_fn", "light_discount")
+def dcg2_lambdaweight(
+    scores: ArrayLike,
+    labels: ArrayLike,
+    *,
+    where: ArrayLike | None = None,
+    segments: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    topn: int | None = None,
+    normalize: bool = False,
+    gain_fn: Callable[[Array], Array] = exponential_gain,
+    discount_fn: Callable[[Array], Array] = log_discount,
+    light_discount: bool = False,
+) -> Array:
+    r"""The NDCG-Loss2 weight of LambdaLoss (Wang et al., 2018; Jagerman et al., 2022).
+
+    .. math:: n \, |G_i - G_j| \, \big|D(|r_i - r_j|) - D(|r_i - r_j| + 1)\big|
+
+    A pair whose lower item is past `topn`, at rank r, is divided by `1 - D(r)`. Tied scores share
+    their mean rank, and a tied pair has no weight. Other arguments and the result are as in
+    `dcg_lambdaweight`.
+
+    Args:
+        light_discount: Use `D(|r_i - r_j|)` itself in place of its fall.
+
+    Example:
+        >>> import difrank
+        >>> [round(w, 3) for w in difrank.dcg2_lambdaweight([0.5, 0.1], [0, 2]).tolist()]
+        [0.0, 2.214, 2.214, 0.0]
+    """
+    batch = Batch.of(scores, labels, where, segments, weights)
+    pairs = dcg2_weights_of_pairs(batch, topn, normalize, gain_fn, discount_fn, light_discount)
+    return pairs.expand(batch)
+
+
+def recognise(lambdaweight_fn: Any, batch: Batch) -> PairWeights | None:
+    """The per-item form of one of these functions, or of a `functools.partial` of one."""
+    options = {}
+    if isinstance(lambdaweight_fn, functools.partial) and not lambdaweight_fn.args:
+        lambdaweight_fn, options = lambdaweight_fn.func, lambdaweight_fn.keywords
+    forms: list[tuple[Any, Callable[..., PairWeights]]] = [
+        (labeldiff_lambdaweight, label_weights),
+        (dcg_lambdaweight, dcg_weights_of_pairs),
+        (dcg2_lambdaweight, dcg2_weights_of_pairs),
+    ]
+    return next((form(batch, **options) for fn, form in forms if fn is lambdaweight_fn), None)

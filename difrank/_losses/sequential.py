@@ -1,0 +1,114 @@
+"""Listwise losses in which each item competes with the items labelled below it."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from difrank._arrays.checks import ArrayLike
+from difrank._arrays.compiled import compiled
+from difrank._arrays.indexing import gather, scatter
+from difrank._arrays.lists import Batch, in_same_list
+from difrank._arrays.logistic import HUGE, finite, softplus, weigh
+from difrank._arrays.ranking import Ranking
+from difrank._arrays.reductions import ReduceFn
+from difrank._metrics.dcg import exponential_gain, weighted_gains
+
+# Up to this many items, a softmax per item costs less than a scan down the labels.
+MAX_ITEMS_FOR_PAIRS = 32
+# The log of an empty sum: below every `finite` score, but with harmless gradients.
+NOTHING = -4 * HUGE
+
+
+def _log_rival_odds(batch: Batch, key: Array | None, *, with_equals: bool) -> Array:
+    """`log sum exp(s_j - s_i)` over the items j labelled below i, or also the same as i."""
+    lists, scores = batch.lists, finite(batch.scores)
+    best = lists.maximum(jax.lax.stop_gradient(scores))
+    scores = jnp.where(lists.mask, scores - jnp.where(jnp.abs(best) < HUGE, best, 0), 0)
+    rising = Ranking(-batch.labels, lists, key)
+    by = _by_pairs if scores.shape[-1] <= MAX_ITEMS_FOR_PAIRS else _by_scan
+    return by(scores, rising, with_equals) - scores
+
+
+def _by_pairs(scores: Array, rising: Ranking, with_equals: bool) -> Array:
+    own, other = (
+        {
+            "list": jnp.expand_dims(rising.lists.ids, axis),
+            "at": jnp.expand_dims(rising.position, axis),
+        }
+        for axis in (-2, -1)
+    )
+    is_rival = in_same_list(own, other) & (other["at"] < own["at"] + int(with_equals))
+    rivals = jnp.where(is_rival, scores[..., None], NOTHING)
+    shift = jax.lax.stop_gradient(rivals).max(-2)
+    return shift + jnp.log(jnp.exp(rivals - shift[..., None, :]).sum(-2))
+
+
+def _by_scan(scores: Array, rising: Ranking, with_equals: bool) -> Array:
+    position = rising.position
+    shift = scatter(jax.lax.stop_gradient(scores), position, None, jax.lax.scatter_max, NOTHING)
+    totals = rising.collect(jnp.exp(scores - gather(shift, position)))
+    so_far = rising.running(jnp.logaddexp, shift + jnp.log(jnp.where(totals == 0, 1, totals)))
+    return gather(so_far if with_equals else rising.previous(so_far, NOTHING), position)
+
+
+@compiled("reduce_fn")
+def listmle_loss(
+    scores: ArrayLike,
+    labels: ArrayLike,
+    *,
+    key: Array | None = None,
+    where: ArrayLike | None = None,
+    segments: ArrayLike | None = None,
+    reduce_fn: ReduceFn | None = jnp.mean,
+) -> Array:
+    r"""The negative Plackett-Luce log-likelihood of the order of the labels (Xia et al., 2008).
+
+    .. math:: -\sum_i \log \frac{e^{s_i}}{\sum_{j: y_j \le y_i} e^{s_j}}
+
+    Tied labels share one denominator (Breslow's rule). Other arguments are as in `softmax_loss`.
+
+    Args:
+        key: Puts tied labels in a random order instead.
+
+    Example:
+        >>> import difrank
+        >>> round(float(difrank.listmle_loss([0.2, -0.4, -1.0], [2, 1, 0])), 4)
+        1.0527
+    """
+    batch = Batch.of(scores, labels, where, segments)
+    losses = batch.lists.total(_log_rival_odds(batch, key, with_equals=True))
+    return batch.lists.reduce(batch.keep_nan(losses), reduce_fn)
+
+
+@compiled("gain_fn", "reduce_fn")
+def unique_softmax_loss(
+    scores: ArrayLike,
+    labels: ArrayLike,
+    *,
+    where: ArrayLike | None = None,
+    segments: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    gain_fn: Callable[[Array], Array] | None = exponential_gain,
+    reduce_fn: ReduceFn | None = jnp.mean,
+) -> Array:
+    r"""A softmax loss of each item against those labelled strictly lower (Zhu and Klabjan, 2020).
+
+    .. math:: -\sum_i w_i \operatorname{gain}(y_i)
+        \log \frac{e^{s_i}}{e^{s_i} + \sum_{j: y_j < y_i} e^{s_j}}
+
+    Other arguments are as in `softmax_loss`.
+
+    Args:
+        gain_fn: Turns labels into gains: `2**label - 1` by default, and 1 with None.
+
+    Example:
+        >>> import difrank
+        >>> round(float(difrank.unique_softmax_loss([2.0, 1.0, 0.0], [1, 1, 0])), 4)
+        0.4402
+    """
+    batch = Batch.of(scores, labels, where, segments, weights)
+    gains = weighted_gains(batch, gain_fn or jnp.ones_like)
+    terms = softplus(_log_rival_odds(batch, None, with_equals=False))
+    return batch.lists.reduce(batch.keep_nan(batch.lists.total(weigh(terms, gains))), reduce_fn)

@@ -1,0 +1,169 @@
+"""Metrics of a user who reads down the list and stops once satisfied: MRR, hit rate and ERR."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from difrank._arrays.checks import ArrayLike, check_count, is_concrete, nan_unless
+from difrank._arrays.compiled import compiled
+from difrank._arrays.indexing import gather, scatter
+from difrank._arrays.lists import Batch
+from difrank._arrays.protocols import CutoffFn, RankFn
+from difrank._arrays.ranking import Ranking
+from difrank._arrays.ranks import cutoff, ranks
+from difrank._arrays.reductions import ReduceFn, divide_or_zero
+from difrank._metrics.dcg import exponential_gain
+from difrank._metrics.retrieval import Retrieval, reduce_metric
+
+
+@compiled("topn", "rank_fn", "cutoff_fn", "require_relevant", "reduce_fn")
+def mrr_metric(
+    scores: ArrayLike,
+    labels: ArrayLike,
+    *,
+    where: ArrayLike | None = None,
+    segments: ArrayLike | None = None,
+    topn: int | None = None,
+    key: Array | None = None,
+    rank_fn: RankFn = ranks,
+    cutoff_fn: CutoffFn = cutoff,
+    require_relevant: bool = False,
+    reduce_fn: ReduceFn | None = jnp.mean,
+) -> Array:
+    r"""The reciprocal rank of the first relevant item, one with a label of at least 1.
+
+    .. math:: \max_i \, [y_i \ge 1] [r_i \le k] / r_i
+
+    Arguments and ties are as in `dcg_metric`.
+
+    Example:
+        >>> import difrank
+        >>> float(difrank.mrr_metric([0.9, 0.5, 0.1], [0, 1, 1]))
+        0.5
+    """
+    top = Retrieval(Batch.of(scores, labels, where, segments), topn, key, rank_fn, cutoff_fn)
+    values = _discount_of_first_hit(top, jnp.reciprocal)
+    return reduce_metric(top.batch, values, top.relevant, require_relevant, reduce_fn)
+
+
+@compiled("topn", "rank_fn", "cutoff_fn", "require_relevant", "reduce_fn")
+def hit_rate_metric(
+    scores: ArrayLike,
+    labels: ArrayLike,
+    *,
+    where: ArrayLike | None = None,
+    segments: ArrayLike | None = None,
+    topn: int | None = None,
+    key: Array | None = None,
+    rank_fn: RankFn = ranks,
+    cutoff_fn: CutoffFn = cutoff,
+    require_relevant: bool = False,
+    reduce_fn: ReduceFn | None = jnp.mean,
+) -> Array:
+    r"""Whether any shown item is relevant, that is, has a label of at least 1.
+
+    .. math:: \max_i \, [y_i \ge 1] [r_i \le k]
+
+    Arguments and ties are as in `dcg_metric`.
+
+    Example:
+        >>> import difrank
+        >>> float(difrank.hit_rate_metric([[2, 1, 0], [2, 1, 0]], [[0, 1, 0], [0, 0, 1]], topn=2))
+        0.5
+    """
+    top = Retrieval(Batch.of(scores, labels, where, segments), topn, key, rank_fn, cutoff_fn)
+    values = _discount_of_first_hit(top, jnp.ones_like)
+    return reduce_metric(top.batch, values, top.relevant, require_relevant, reduce_fn)
+
+
+def err_metric(
+    scores: ArrayLike,
+    labels: ArrayLike,
+    *,
+    where: ArrayLike | None = None,
+    segments: ArrayLike | None = None,
+    topn: int | None = None,
+    key: Array | None = None,
+    max_label: int = 4,
+    require_relevant: bool = False,
+    reduce_fn: ReduceFn | None = jnp.mean,
+) -> Array:
+    r"""Expected reciprocal rank (Chapelle, Metzler, Zhang and Grinspan, 2009).
+
+    .. math:: \sum_i \frac{[r_i \le k]}{r_i} R_i \prod_{j: r_j < r_i} (1 - R_j),
+        \qquad R_i = (2^{y_i} - 1) / 2^{y_\max}
+
+    Other arguments and ties are as in `dcg_metric`.
+
+    Args:
+        max_label: The top grade of the label scale. A label above it is an error, or NaN under
+            `jit`.
+
+    Example:
+        >>> import difrank
+        >>> round(float(difrank.err_metric([0.9, 0.5], [1, 2], max_label=2)), 4)
+        0.5312
+    """
+    check_count("max_label", max_label)
+    batch = Batch.of(scores, labels, where, segments)
+    too_high = batch.labels > max_label
+    if is_concrete(too_high) and too_high.any():
+        raise ValueError(f"labels reach {batch.labels.max()}; expected at most {max_label=}")
+    batch = jax.lax.stop_gradient(batch._replace(labels=nan_unless(~too_high, batch.labels)))
+    values = _expected_reciprocal_rank(batch, key, topn=topn, max_label=max_label)
+    return reduce_metric(batch, values, batch.labels, require_relevant, reduce_fn)
+
+
+@compiled("topn", "max_label")
+def _expected_reciprocal_rank(
+    batch: Batch, key: Array | None, *, topn: int | None, max_label: int
+) -> Array:
+    top = Retrieval(batch, topn, key)
+    satisfies = jnp.where(top.showable, exponential_gain(batch.labels, max_label), 0)
+    return _discount_at_stop(top.ranking, _stop_chances(top.ranking, satisfies), jnp.reciprocal)
+
+
+def _discount_of_first_hit(top: Retrieval, discount_fn: Callable[[Array], Array]) -> Array:
+    if not top.is_hard:
+        best = top.lists.maximum(top.relevant * top.shown(discount_fn))
+        return jnp.where(best < 0, 0, best)
+    ranking = top.ranking
+    tied = gather(ranking.collect(top.findable), ranking.first)
+    stops = jnp.minimum(tied / (ranking.tie_size - ranking.tie_offset), 1)
+    return _discount_at_stop(ranking, stops, discount_fn)
+
+
+def _discount_at_stop(
+    ranking: Ranking, stops: Array, discount_fn: Callable[[Array], Array]
+) -> Array:
+    """The expected discount, given the chance of stopping at each slot once it is reached."""
+    reached = ranking.previous(ranking.running(jnp.multiply, 1 - stops), 1)
+    return ranking.total(reached * stops * discount_fn(ranking.rank))
+
+
+def _stop_chances(ranking: Ranking, satisfies: Array) -> Array:
+    """The chance of stopping at each slot once it is reached, when tied items come in any order.
+
+    Passing m slots of a group has the mean chance of passing a subset of m of its items. That
+    mean is built up one member at a time, for all groups at once.
+    """
+    fails = scatter(1 - satisfies, ranking.own_position)
+    first, depth = ranking.first, ranking.tie_offset + 1
+    # A group in which nobody is satisfied, such as the padding, needs no steps.
+    can_stop = gather(ranking.collect(satisfies), first) > 0
+    members = jnp.where(can_stop, ranking.tie_size, 0)
+
+    def one_up(passes: Array) -> Array:
+        return jnp.where(depth > 1, jnp.roll(passes, 1, axis=-1), 1)
+
+    def add_member(member: Array, passes: Array) -> Array:
+        seen = (member + 1).astype(depth.dtype)
+        with_member = gather(fails, first + member) * one_up(passes)
+        mean = passes + depth / seen * (with_member - passes)
+        return jnp.where((depth <= seen) & (seen <= members), mean, passes)
+
+    steps = members.max().astype(jnp.int32)
+    passes = jax.lax.fori_loop(jnp.zeros_like(steps), steps, add_member, jnp.ones_like(depth))
+    return 1 - divide_or_zero(passes, one_up(passes))

@@ -1,0 +1,140 @@
+"""Discounted cumulative gain, plain and normalised."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from difrank._arrays.checks import ArrayLike
+from difrank._arrays.compiled import compiled
+from difrank._arrays.lists import Batch, Lists
+from difrank._arrays.logistic import clip_labels, weigh
+from difrank._arrays.protocols import CutoffFn, RankFn
+from difrank._arrays.ranking import Ranking
+from difrank._arrays.ranks import cutoff, ranks
+from difrank._arrays.reductions import ReduceFn, divide_or_zero
+from difrank._metrics.retrieval import Retrieval, reduce_metric
+
+
+def exponential_gain(labels: Array, shift: Array | float = 0) -> Array:
+    """`(2**label - 1) / 2**shift`, without forming the numerator."""
+    return jnp.exp2(labels - shift) * -jnp.expm1(-math.log(2) * labels)
+
+
+def log_discount(rank: Array) -> Array:
+    """`1 / log2(1 + rank)`."""
+    return 1 / jnp.log2(1 + rank)
+
+
+def weighted_gains(
+    batch: Batch, gain_fn: Callable[[Array], Array], *, any_scale: bool = False
+) -> Array:
+    """Each item's gain times its weight. With `any_scale`, in a unit that avoids overflow."""
+    labels = clip_labels(batch.labels)
+    if any_scale and gain_fn is exponential_gain:
+        shift = batch.lists.maximum(jnp.where(batch.weights != 0, jax.lax.stop_gradient(labels), 0))
+        gains = exponential_gain(labels, jnp.maximum(shift, 0))
+    else:
+        gains = gain_fn(labels).astype(labels.dtype)
+    return jnp.where(batch.lists.mask, weigh(batch.weights, gains), 0)
+
+
+def ideal_dcg(
+    gains: Array, lists: Lists, topn: int | None, discount_fn: Callable[[Array], Array]
+) -> Array:
+    """Each list's DCG when it is ordered by gain."""
+    ranking = Ranking(gains, lists, topn=topn)
+    return lists.total(gains * ranking.share(discount_fn(ranking.rank)))
+
+
+@compiled("topn", "gain_fn", "discount_fn", "rank_fn", "cutoff_fn", "require_relevant", "reduce_fn")
+def dcg_metric(
+    scores: ArrayLike,
+    labels: ArrayLike,
+    *,
+    where: ArrayLike | None = None,
+    segments: ArrayLike | None = None,
+    topn: int | None = None,
+    weights: ArrayLike | None = None,
+    key: Array | None = None,
+    gain_fn: Callable[[Array], Array] = exponential_gain,
+    discount_fn: Callable[[Array], Array] = log_discount,
+    rank_fn: RankFn = ranks,
+    cutoff_fn: CutoffFn = cutoff,
+    require_relevant: bool = False,
+    reduce_fn: ReduceFn | None = jnp.mean,
+) -> Array:
+    r"""Discounted cumulative gain (Järvelin and Kekäläinen, 2002).
+
+    .. math:: \sum_i w_i \operatorname{gain}(y_i) \operatorname{discount}(r_i) [r_i \le k]
+
+    Here :math:`r_i` is the rank by falling score. Like every ranking metric, it is the exact
+    mean over all orders of tied scores, and NaN for a list that holds a NaN.
+
+    Args:
+        scores: `[..., items]`. An item scored -inf is never shown.
+        labels: Relevance, shaped as `scores`. A negative label counts as 0.
+        where: True for real items. A list with none is left out of the reduction.
+        segments: Integer ids that split a row into independent lists.
+        topn: The cut-off :math:`k`; None keeps the whole list.
+        weights: A multiplier for each item's gain.
+        key: Breaks ties at random instead of averaging.
+        gain_fn: Turns labels into gains; `2**label - 1` by default.
+        discount_fn: Turns float ranks, from 1, into discounts; `1 / log2(1 + rank)` by default.
+        rank_fn: Replaces hard ranks, say by `utils.approx_ranks`.
+        cutoff_fn: Replaces the hard cut-off, say by `utils.approx_cutoff`.
+        require_relevant: Skip lists with no relevant item, which otherwise count as 0.
+        reduce_fn: Reduces over lists. None gives `[...]`, or with `segments` `[..., items]` with
+            each value at its segment's first real item.
+
+    Example:
+        >>> import difrank
+        >>> round(float(difrank.dcg_metric([3.0, 2.0, 1.0], [0, 1, 2])), 4)
+        2.1309
+    """
+    top = Retrieval(
+        Batch.of(scores, labels, where, segments, weights), topn, key, rank_fn, cutoff_fn
+    )
+    gains = weighted_gains(top.batch, gain_fn)
+    values = top.lists.total(weigh(top.shown(discount_fn), gains))
+    return reduce_metric(top.batch, values, gains, require_relevant, reduce_fn)
+
+
+@compiled("topn", "gain_fn", "discount_fn", "rank_fn", "cutoff_fn", "require_relevant", "reduce_fn")
+def ndcg_metric(
+    scores: ArrayLike,
+    labels: ArrayLike,
+    *,
+    where: ArrayLike | None = None,
+    segments: ArrayLike | None = None,
+    topn: int | None = None,
+    weights: ArrayLike | None = None,
+    key: Array | None = None,
+    gain_fn: Callable[[Array], Array] = exponential_gain,
+    discount_fn: Callable[[Array], Array] = log_discount,
+    rank_fn: RankFn = ranks,
+    cutoff_fn: CutoffFn = cutoff,
+    require_relevant: bool = False,
+    reduce_fn: ReduceFn | None = jnp.mean,
+) -> Array:
+    r"""DCG divided by the DCG of the best order, the one by falling weighted gain.
+
+    .. math:: \operatorname{DCG}(s, y) \Big/ \max_{s'} \operatorname{DCG}(s', y)
+
+    The default gain does not overflow, however large the labels. Arguments and ties are as in
+    `dcg_metric`.
+
+    Example:
+        >>> import difrank
+        >>> round(float(difrank.ndcg_metric([3.0, 2.0, 1.0], [0, 1, 2])), 4)
+        0.5869
+    """
+    top = Retrieval(
+        Batch.of(scores, labels, where, segments, weights), topn, key, rank_fn, cutoff_fn
+    )
+    gains = weighted_gains(top.batch, gain_fn, any_scale=True)
+    dcg = top.lists.total(top.shown(discount_fn) * gains)
+    values = divide_or_zero(dcg, ideal_dcg(gains, top.lists, topn, discount_fn))
+    return reduce_metric(top.batch, values, gains, require_relevant, reduce_fn)

@@ -1,0 +1,57 @@
+"""The share of pairs that a ranking puts in the right order."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from difrank._arrays.checks import ArrayLike
+from difrank._arrays.compiled import compiled
+from difrank._arrays.lists import Batch, Lists, in_same_list
+from difrank._arrays.pairs import Items, sum_over_partners
+from difrank._arrays.ranking import Ranking
+from difrank._arrays.reductions import ReduceFn, divide_or_zero
+from difrank._metrics.retrieval import reduce_metric
+
+
+def count_outranking(labels: Array, lists: Lists) -> Array:
+    """For each real item, how many of its list have a higher label."""
+    ranking = Ranking(labels, lists)
+    return jnp.where(lists.mask, ranking.within_list(ranking.position), 0).astype(labels.dtype)
+
+
+@compiled("require_relevant", "reduce_fn")
+def opa_metric(
+    scores: ArrayLike,
+    labels: ArrayLike,
+    *,
+    where: ArrayLike | None = None,
+    segments: ArrayLike | None = None,
+    require_relevant: bool = False,
+    reduce_fn: ReduceFn | None = jnp.mean,
+) -> Array:
+    r"""Ordered pair accuracy. With binary labels, it is each list's area under the ROC curve.
+
+    .. math:: \sum_{y_i > y_j} \big([s_i > s_j] + \tfrac12 [s_i = s_j]\big)
+        \Big/ \sum_{y_i > y_j} 1
+
+    A list whose labels are all equal scores 0, or is skipped with `require_relevant`. Arguments
+    are as in `dcg_metric`.
+
+    Example:
+        >>> import difrank
+        >>> round(float(difrank.opa_metric([3.0, 1.0, 2.0], [2, 1, 0])), 4)
+        0.6667
+    """
+    batch = Batch.of(scores, labels, where, segments)
+    lists = batch.lists
+
+    def half_points(a: Items, b: Items) -> Array:
+        points = sum(
+            won.astype("int32") for won in (a["score"] > b["score"], a["score"] >= b["score"])
+        )
+        return jnp.where(in_same_list(a, b) & (a["label"] > b["label"]), points, 0)
+
+    items = {"score": batch.scores, "label": batch.labels, "list": lists.ids}
+    right = sum_over_partners(half_points, items).astype(batch.scores.dtype) / 2
+    pairs = count_outranking(batch.labels, lists)
+    values = divide_or_zero(lists.total(right), lists.total(pairs))
+    return reduce_metric(batch, values, pairs, require_relevant, reduce_fn)
