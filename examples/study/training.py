@@ -1,0 +1,172 @@
+"""Trains one model with BCE plus a term: a jitted scan, vectorised over seeds and settings."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from numpy.typing import NDArray
+
+import difrank
+from difrank.data import Lists
+from difrank.nn import PolicyHead, SharedBottom
+from study.log import Log
+
+HIDDEN = (32,)
+BATCH_SLOTS = 1024
+MAX_ITEMS = 128
+SCORES = {"logit": jnp.positive, "log p": jax.nn.log_sigmoid, "p": jax.nn.sigmoid}
+
+Settings = Mapping[str, Any]
+
+
+class Batch(NamedTuple):
+    """What a term sees of the judged task. Arrays are `[lists, items]`."""
+
+    key: Array
+    logits: Array
+    scores: Array  # The logit, log p or p, over the temperature.
+    labels: Array
+    weights: Array  # Inverse propensities, or ones.
+    rewards: Array  # Weighted labels less the overall rate.
+    where: Array
+    topn: int
+
+
+Term = Callable[[Batch], Array]
+
+
+class Model(nn.Module):
+    """Returns the tasks' logits, and the logit that items are ranked by."""
+
+    tasks: int
+    linear: bool
+
+    @nn.compact
+    def __call__(self, features: Array, use_policy_head: Array) -> tuple[Array, Array]:
+        names = [str(task) for task in range(self.tasks)]
+        logits = SharedBottom(names, () if self.linear else HIDDEN)(features)
+        if self.linear:
+            return logits, logits[..., 0]
+        corrected = jax.lax.stop_gradient(logits[..., 0]) + PolicyHead()(features, logits)
+        return logits, jnp.where(use_policy_head, corrected, logits[..., 0])
+
+
+class Runs(NamedTuple):
+    """Trained models, stacked along the first axis."""
+
+    params: Any
+    use_policy_head: Array
+
+
+class Trainer:
+    """Holds a log's arrays. Each term compiles once, whatever the settings, seeds and rows."""
+
+    def __init__(self, log: Log, topn: int, steps: int) -> None:
+        self.model, self.topn = Model(len(log.tasks), log.linear), topn
+        self.arrays = jax.device_put((log.features, np.nan_to_num(log.labels), log.weights()))
+        self.rows = _training_lists(log.lists, topn)
+        self.parts = log.parts[self.rows[:, 0]]
+        self.batch_size = max(BATCH_SLOTS // self.rows.shape[1], 8)
+        one_pass = -(-len(self.rows) // self.batch_size)
+        self.steps = max(steps, one_pass)
+        self.rows = jax.device_put(self.rows)
+
+    def train(
+        self, term: Term, settings: Sequence[Settings], seeds: Sequence[int], last_part: int
+    ) -> Runs:
+        """One model for each pair of settings and seed, trained on the parts up to `last_part`."""
+        lists = np.flatnonzero(self.parts <= last_part).astype(np.int32)
+        shape = (self.steps, self.batch_size)
+        order = np.stack([np.resize(_passes(lists, shape, seed), shape) for seed in seeds])
+        numeric = [{**run, "score": list(SCORES).index(run["score"])} for run in settings]
+        stacked = {
+            name: np.array([run[name] for run in numeric], np.float32) for name in numeric[0]
+        }
+        data = (self.arrays, self.rows, np.array(seeds, np.int32), order, stacked)
+        return Runs(_train(self.model, term, self.topn, *data), stacked["policy_head"] > 0)
+
+    def predict(self, runs: Runs, rows: NDArray) -> tuple[NDArray, NDArray]:
+        """The judged task's logits and the scores to rank by, `[runs, rows]` each."""
+        chunks = np.resize(rows, (-(-len(rows) // 4096), 4096))
+        outputs = [_predict(self.model, runs, self.arrays[0], chunk) for chunk in chunks]
+        logits, scores = np.concatenate(outputs, axis=-1)[..., : len(rows)]
+        return logits, scores
+
+
+def _training_lists(ids: NDArray, topn: int) -> NDArray:
+    """`[lists, items]` row numbers, -1 in padding. Long lists are dealt into several short ones."""
+    lists = Lists(ids)
+    width = max(min(round(2 * lists.lengths.mean()), MAX_ITEMS), 2 * topn)
+    hands = -(-lists.lengths // width)
+    shuffled = np.random.default_rng(0).permutation(len(ids))
+    owner = lists.list_of_row[shuffled]
+    turn = np.argsort(np.argsort(owner, kind="stable"))
+    dealt = Lists((np.cumsum(hands) - hands)[owner] + turn % hands[owner])
+    return dealt.pad(shuffled.astype(np.int32) + 1) - 1
+
+
+def _passes(lists: NDArray, shape: tuple[int, int], seed: int) -> NDArray:
+    copies = np.tile(lists, (-(-shape[0] * shape[1] // len(lists)), 1))
+    return np.random.default_rng(seed).permuted(copies, axis=1)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.partial(jax.vmap, in_axes=(None, None, None, None, None, 0, 0, 0))
+def _train(
+    model: Model,
+    term: Term,
+    topn: int,
+    arrays: tuple[Array, Array, Array],
+    lists: Array,
+    seed: Array,
+    order: Array,
+    settings: Settings,
+) -> Any:
+    use_policy_head = settings["policy_head"] > 0
+
+    def loss(params: Any, key: Array, rows: Array) -> Array:
+        features, labels, weights = (array[rows] for array in arrays)
+        where = rows >= 0
+        weights = jnp.where(where[..., None], weights, 0)
+        logits, ranking = model.apply(params, features, use_policy_head)
+        real = jnp.broadcast_to(where[..., None], labels.shape)
+        bce = difrank.pointwise_sigmoid_loss(logits, labels, weights=weights, where=real)
+
+        labels, weights = labels[..., 0], weights[..., 0]
+        rewards = weights * (labels - (weights * labels).sum() / weights.sum().clip(1e-9))
+        scores = jax.lax.switch(settings["score"].astype(int), list(SCORES.values()), ranking)
+        scores /= settings["temperature"]
+        batch = Batch(key, ranking, scores, labels, weights, rewards, where, topn)
+        return model.tasks * bce + settings["weight"] * term(batch)
+
+    schedule = optax.cosine_decay_schedule(settings["learning_rate"], len(order))
+    optimizer = optax.adamw(
+        schedule,
+        weight_decay=settings["weight_decay"],
+        mask=lambda params: jax.tree.map(lambda p: p.ndim > 1, params),  # Biases keep calibration.
+    )
+
+    def step(state: Any, inputs: tuple[Array, Array]) -> tuple[Any, None]:
+        (params, moments), (key, members) = state, inputs
+        updates, moments = optimizer.update(
+            jax.grad(loss)(params, key, lists[members]), moments, params
+        )
+        return (optax.apply_updates(params, updates), moments), None
+
+    init_key, key = jax.random.split(jax.random.key(seed))
+    params = model.init(init_key, arrays[0][:1], use_policy_head)
+    inputs = (jax.random.split(key, len(order)), order)
+    return jax.lax.scan(step, (params, optimizer.init(params)), inputs)[0][0]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _predict(model: Model, runs: Runs, features: Array, rows: Array) -> Array:
+    apply = jax.vmap(model.apply, in_axes=(0, None, 0))
+    logits, scores = apply(runs.params, features[rows], runs.use_policy_head)
+    return jnp.stack([logits[..., 0], scores])
