@@ -1,0 +1,86 @@
+"""Means and confidence bounds over a log's independent units: its rows, or clusters of them."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from difrank._arrays.reductions import divide_or_zero
+
+
+class Spread(NamedTuple):
+    """How the units' residuals are distributed."""
+
+    error: Array  # The standard error of the mean.
+    skew: Array  # sum(e^3) / sum(e^2)^1.5, between -1 and 1.
+    largest: Array  # The most that one unit adds to the mean or takes from it.
+
+
+class Bounds(NamedTuple):
+    """Each field is `[low, high]`."""
+
+    ends: Array
+    margins: Array  # How far each end is from the mean of its terms.
+
+
+class Units:
+    """Sums over real rows. Rows with one number in `cluster`, below `count`, are one unit."""
+
+    def __init__(self, is_real: Array, cluster: Array | None, count: int, like: Array) -> None:
+        self._is_real, self._cluster, self._slots = is_real, cluster, count
+        self.rows = is_real.sum().astype(like.dtype)
+        sizes = self.totals(jnp.ones_like(is_real, jnp.int32))
+        self.count = (sizes > 0).sum().astype(like.dtype)
+        self._largest_size = sizes.max().astype(like.dtype)
+
+    def totals(self, values: Array) -> Array:
+        values = jnp.where(self._is_real, values, 0)
+        if self._cluster is None:
+            return values
+        return jax.ops.segment_sum(values.ravel(), self._cluster.ravel(), self._slots)
+
+    def mean(self, values: Array) -> Array:
+        return jnp.where(self._is_real, values, 0).sum() / self.rows
+
+    def extremes(self, values: Array) -> tuple[Array, Array]:
+        if values.ndim == 0:
+            return values, values
+        real = self._is_real
+        return values.min(where=real, initial=jnp.inf), values.max(where=real, initial=-jnp.inf)
+
+    def spread(self, residuals: Array, extra: Array | float = 0.0) -> Spread:
+        """The spread of the rows' `residuals`, with the total of one `extra` unit."""
+        totals = self.totals(residuals)
+        largest = jnp.maximum(jnp.abs(totals).max(), jnp.abs(extra))
+        scale = divide_or_zero(jnp.ones_like(largest), largest)  # Cubes of weights overflow.
+        totals, extra = totals * scale, extra * scale
+        second, third = (totals**2).sum() + extra**2, (totals**3).sum() + extra**3
+        largest /= self.rows
+        return Spread(largest * jnp.sqrt(second), divide_or_zero(third, second**1.5), largest)
+
+    def lower_bound(self, terms: Array, floor: Array, z: Array) -> Array:
+        """A lower confidence bound on the mean of terms that are at least `floor`.
+
+        Gaffke's bound: add one unit at the floor, and take a low quantile of the mean under
+        uniform Dirichlet weights. For terms of 0 or 1 that is the Clopper-Pearson bound. No
+        ceiling is needed, since large terms that the sample lacks can only raise the mean. The
+        quantile comes from three moments, by Wilson and Hilferty's transformation.
+        """
+        size = self._largest_size
+        share = size / (self.rows + size)
+        centre = (1 - share) * self.mean(terms) + share * floor
+        spread = self.spread(terms - centre, size * (floor - centre))
+        n = self.count + 1
+        deviation = spread.error * (1 - share) * jnp.sqrt(n / (n + 1))
+        skewness = 2 * spread.skew * jnp.sqrt(n * (n + 1)) / (n + 2)
+        step = -z / 6 - skewness / 36
+        bend = skewness * step
+        return centre + deviation * 2 * step * (3 + 3 * bend + bend**2)
+
+    def bounds(self, low_terms: Array, high_terms: Array, limits: Array, z: Array) -> Bounds:
+        """A lower bound from terms above `limits[0]`, an upper one from terms below `limits[1]`."""
+        low = self.lower_bound(low_terms, limits[0], z)
+        ends = jnp.stack([low, -self.lower_bound(-high_terms, -limits[1], z)])
+        means = jnp.stack([self.mean(low_terms), self.mean(high_terms)])
+        return Bounds(ends, jnp.abs(ends - means))

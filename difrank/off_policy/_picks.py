@@ -1,0 +1,202 @@
+"""Estimators for logs of single picks."""
+
+from typing import Unpack
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from difrank._arrays.checks import ArrayLike, as_float, as_integers, as_lists, as_mask, check_shape
+from difrank._arrays.compiled import compiled
+from difrank._policy.slates import take_slots
+from difrank.off_policy._estimate import Estimate, Options, estimate
+from difrank.off_policy._log import Faults, Log, Weighting, as_constant, named_policies
+
+_SLACK = 0.01  # How far rounding, in bfloat16 say, may take a probability or a sum beyond 1.
+
+
+def ips(
+    rewards: ArrayLike,
+    logging_probs: ArrayLike,
+    target_probs: ArrayLike,
+    *,
+    versus: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+    **options: Unpack[Options],
+) -> Estimate:
+    r"""Inverse propensity scoring (Horvitz and Thompson, 1952).
+
+    $\frac1n \sum_i w_i r_i$ with $w_i = \pi(a_i) / \mu(a_i)$. It is unbiased for the target's mean
+    reward if the logging policy $\mu$ can take every action that the target $\pi$ can.
+
+    Args:
+        rewards: `[...]`, one for each row of the log.
+        logging_probs: `[...]`: the chance with which each logged action was taken. Zero or NaN
+            raises `ValueError`, or gives NaN under `jit`.
+        target_probs: `[...]`: the target policy's chance of the same action.
+        versus: The same for a second policy, to estimate the target's lift over it on paired rows.
+            `logging_probs` here gives the lift over the logging policy.
+        where: True for real rows.
+        **options: See `Options`.
+
+    Example:
+        >>> from difrank import off_policy
+        >>> result = off_policy.ips([1, 0, -1, 2], [0.5, 0.25, 0.4, 0.2], [0.25, 0.5, 0.4, 0.6])
+        >>> round(float(result.value), 3), round(float(result.effective_sample_size), 1)
+        (1.375, 3.0)
+    """
+    log = _pick_log(rewards, logging_probs, target_probs, versus, where, normalize=False)
+    return estimate(log, **options)
+
+
+def snips(
+    rewards: ArrayLike,
+    logging_probs: ArrayLike,
+    target_probs: ArrayLike,
+    *,
+    versus: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+    **options: Unpack[Options],
+) -> Estimate:
+    r"""Self-normalised inverse propensity scoring (Swaminathan and Joachims, 2015).
+
+    $\sum_i w_i r_i / \sum_i w_i$. It has a bias of order $1/n$, stays within the range of the
+    rewards, and usually varies less than `ips`, whose arguments it takes. The value is NaN if the
+    target takes none of the logged actions.
+
+    Example:
+        >>> from difrank import off_policy
+        >>> result = off_policy.snips([1, 0, -1, 2], [0.5, 0.25, 0.4, 0.2], [0.25, 0.5, 0.4, 0.6])
+        >>> round(float(result.value), 4)
+        0.8462
+    """
+    log = _pick_log(rewards, logging_probs, target_probs, versus, where, normalize=True)
+    return estimate(log, **options)
+
+
+def doubly_robust(
+    rewards: ArrayLike,
+    logging_probs: ArrayLike,
+    target_probs: ArrayLike,
+    actions: ArrayLike,
+    predicted_rewards: ArrayLike,
+    *,
+    versus: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+    **options: Unpack[Options],
+) -> Estimate:
+    r"""A reward model's answer, corrected by its weighted errors (Dudík, Langford and Li, 2011).
+
+    $\frac1n \sum_i \big(\sum_a \pi(a) q_i(a) + w_i (r_i - q_i(a_i))\big)$. It is unbiased when
+    `ips` is, for any model $q$ that was fitted on other rows; a good model lowers the variance.
+
+    Args:
+        rewards: `[...]`, one for each row of the log.
+        logging_probs: `[...]`: the chance with which each logged action was taken.
+        target_probs: `[..., items]`: the target policy's chance of *every* action.
+        actions: `[...]`: the index of each logged action.
+        predicted_rewards: `[..., items]`: the model's mean reward for every action.
+        versus: `[..., items]`: a second policy, to estimate the target's lift over it.
+        where: `[..., items]`, true for real items. A row without any is left out.
+        **options: See `Options`.
+
+    Example:
+        >>> from difrank import off_policy
+        >>> uniform, model = [[0.5, 0.5], [0.5, 0.5]], [[0.8, 0.2], [0.6, 0.4]]
+        >>> result = off_policy.doubly_robust([0, 1], [0.1, 0.5], uniform, [0, 1], model)
+        >>> round(float(result.value), 3)
+        -1.2
+    """
+    log = _model_log(
+        rewards, logging_probs, target_probs, actions, predicted_rewards, versus, where
+    )
+    return estimate(log, **options)
+
+
+@compiled("normalize")
+def _pick_log(
+    rewards: ArrayLike,
+    logging_probs: ArrayLike,
+    target_probs: ArrayLike,
+    versus: ArrayLike | None,
+    where: ArrayLike | None,
+    *,
+    normalize: bool,
+) -> Log:
+    like = _as_rows(rewards, as_float("target_probs", target_probs))
+    log, propensities = _start_log(like, logging_probs, as_mask(where, like, "rewards"))
+    for name, given in named_policies("target_probs", target_probs, versus).items():
+        probs = as_float(name, given).astype(like.dtype)
+        check_shape(name, probs, like, "rewards")
+        probs = jnp.where(log.is_real, probs, 0)
+        log.faults[f"{name} is missing or outside 0 to 1"] = ~_is_probability(probs)
+        weights = (probs / propensities)[..., None]
+        if normalize:
+            value = (weights * log.rewards).sum() / weights.sum()
+            log.policies.append(Weighting(weights, value, value))
+        else:
+            log.policies.append(Weighting.plain(weights))
+    return log
+
+
+@compiled()
+def _model_log(
+    rewards: ArrayLike,
+    logging_probs: ArrayLike,
+    target_probs: ArrayLike,
+    actions: ArrayLike,
+    predicted_rewards: ArrayLike,
+    versus: ArrayLike | None,
+    where: ArrayLike | None,
+) -> Log:
+    target = as_lists(target_probs, "target_probs")
+    like = _as_rows(rewards, target)
+    if target.shape[:-1] != like.shape:
+        raise ValueError(
+            f"target_probs has shape {target.shape}; expected {like.shape} + (items,): "
+            "the chance of every action, for each reward"
+        )
+    mask = as_mask(where, target, "target_probs")
+    log, propensities = _start_log(like, logging_probs, mask.any(-1))
+    actions = as_integers("actions", actions)
+    check_shape("actions", actions, like, "rewards")
+    slot = actions[..., None].astype(jnp.int32)
+    model = as_constant("predicted_rewards", predicted_rewards, target, "target_probs")
+    model = jnp.where(mask, model, 0)
+    is_item = ((slot >= 0) & (slot < target.shape[-1]) & take_slots(mask, slot))[..., 0]
+    log.faults["the action is out of range or masked"] = log.is_real & ~is_item
+    log.faults["predicted_rewards is missing or infinite"] = ~jnp.isfinite(model).all(-1)
+    for name, given in named_policies("target_probs", target, versus).items():
+        probs = as_float(name, given).astype(target.dtype)
+        check_shape(name, probs, target, "target_probs")
+        probs = jnp.where(mask, probs, 0)
+        is_policy = _is_probability(probs).all(-1) & (jnp.abs(probs.sum(-1) - 1) <= _SLACK)
+        log.faults[f"{name} is not a distribution that sums to 1"] = log.is_real & ~is_policy
+        weights = take_slots(probs, slot) / propensities[..., None]
+        predicted = take_slots(model, slot)[..., 0]
+        log.policies.append(Weighting(weights, predicted, (probs * model).sum(-1)))
+    return log
+
+
+def _as_rows(rewards: ArrayLike, target: Array) -> Array:
+    """Rewards as constants in the dtype of the target's probabilities."""
+    rows = jax.lax.stop_gradient(as_float("rewards", rewards)).astype(target.dtype)
+    if rows.ndim == 0 or rows.size == 0:
+        raise ValueError(f"rewards has shape {rows.shape}; expected at least one row")
+    return rows
+
+
+def _is_probability(probs: Array) -> Array:
+    return (probs >= 0) & (probs <= 1 + _SLACK)
+
+
+def _start_log(rewards: Array, logging_probs: ArrayLike, is_real: Array) -> tuple[Log, Array]:
+    """A log without policies yet, and its propensities."""
+    propensities = as_constant("logging_probs", logging_probs, rewards, "rewards")
+    propensities = jnp.where(is_real, propensities, 1)
+    faults: Faults = {
+        "logging_probs is zero, missing or outside 0 to 1": ~_is_probability(propensities)
+        | (propensities == 0)
+    }
+    rewards = jnp.where(is_real, rewards, 0)[..., None]
+    return Log(rewards, is_real[..., None].astype(rewards.dtype), is_real, [], faults), propensities
