@@ -1,33 +1,123 @@
 """Differentiable ranking in JAX."""
 
-from difrank import data, stats
+from difrank import data, off_policy, stats, types, utils
 from difrank._arrays.reductions import sharded_mean
 from difrank._combinators.combine import combine
+from difrank._combinators.transformations import approx_t12n, bound_t12n, gumbel_t12n, segment_t12n
 from difrank._estimators.exact import expected_reward, expected_reward_loss
+from difrank._estimators.expected_metrics import (
+    expected_dcg_loss,
+    expected_ndcg_loss,
+    expected_precision_loss,
+    expected_recall_loss,
+)
+from difrank._estimators.fairness import exposure_fairness_loss
+from difrank._estimators.logged import clipped_slate_loss, debiased_click_loss, doubly_robust_loss
+from difrank._estimators.pl_rank import pl_rank_loss
 from difrank._estimators.reinforce import pointwise_reinforce_loss, reinforce_loss
 from difrank._estimators.relaxed import gumbel_expected_reward
+from difrank._estimators.score_function import score_function
+from difrank._losses import (
+    calibrated_softmax_loss,
+    dcg2_lambdaweight,
+    dcg_lambdaweight,
+    labeldiff_lambdaweight,
+    lambdarank_loss,
+    listmle_loss,
+    ordinal_loss,
+    pairwise_hinge_loss,
+    pairwise_logistic_loss,
+    pairwise_mse_loss,
+    pairwise_qr_loss,
+    pairwise_soft_zero_one_loss,
+    pointwise_mse_loss,
+    pointwise_sigmoid_loss,
+    poly1_softmax_loss,
+    regression_compatible_loss,
+    softmax_loss,
+    unique_softmax_loss,
+)
+from difrank._metrics import (
+    ap_metric,
+    calibration_ratio_metric,
+    dcg_metric,
+    err_metric,
+    hit_rate_metric,
+    mrr_metric,
+    ndcg_metric,
+    normalized_cross_entropy_metric,
+    opa_metric,
+    precision_metric,
+    recall_metric,
+)
 from difrank._policy.exposure import dcg_weights, exposure, rank_probs, selection_probs
 from difrank._policy.gumbel import gumbel_softmax
 from difrank._policy.slates import sample_slate, slate_log_prob
 from difrank._policy.softmax import entropy, kl_divergence
 
 __all__ = [
+    "ap_metric",
+    "approx_t12n",
+    "bound_t12n",
+    "calibrated_softmax_loss",
+    "calibration_ratio_metric",
+    "clipped_slate_loss",
     "combine",
     "data",
+    "dcg2_lambdaweight",
+    "dcg_lambdaweight",
+    "dcg_metric",
     "dcg_weights",
+    "debiased_click_loss",
+    "doubly_robust_loss",
     "entropy",
+    "err_metric",
+    "expected_dcg_loss",
+    "expected_ndcg_loss",
+    "expected_precision_loss",
+    "expected_recall_loss",
     "expected_reward",
     "expected_reward_loss",
     "exposure",
+    "exposure_fairness_loss",
     "gumbel_expected_reward",
     "gumbel_softmax",
+    "gumbel_t12n",
+    "hit_rate_metric",
     "kl_divergence",
+    "labeldiff_lambdaweight",
+    "lambdarank_loss",
+    "listmle_loss",
+    "mrr_metric",
+    "ndcg_metric",
+    "normalized_cross_entropy_metric",
+    "off_policy",
+    "opa_metric",
+    "ordinal_loss",
+    "pairwise_hinge_loss",
+    "pairwise_logistic_loss",
+    "pairwise_mse_loss",
+    "pairwise_qr_loss",
+    "pairwise_soft_zero_one_loss",
+    "pl_rank_loss",
+    "pointwise_mse_loss",
     "pointwise_reinforce_loss",
+    "pointwise_sigmoid_loss",
+    "poly1_softmax_loss",
+    "precision_metric",
     "rank_probs",
+    "recall_metric",
+    "regression_compatible_loss",
     "reinforce_loss",
     "sample_slate",
+    "score_function",
+    "segment_t12n",
     "selection_probs",
     "sharded_mean",
     "slate_log_prob",
+    "softmax_loss",
     "stats",
+    "types",
+    "unique_softmax_loss",
+    "utils",
 ]

@@ -79,8 +79,11 @@ def check_count(name: str, value: Any, minimum: int = 1) -> int:
 
 
 def is_concrete(*values: Any) -> bool:
-    """Whether the values can be read now, as they cannot under `jit` or `vmap`."""
-    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+    """Whether the values can be read now: not traced, and not spread over several hosts."""
+    return all(
+        not isinstance(leaf, jax.core.Tracer) and getattr(leaf, "is_fully_addressable", True)
+        for leaf in jax.tree.leaves(values)
+    )
 
 
 def check_positive(name: str, value: Any) -> None:

@@ -24,8 +24,17 @@ def _is_cacheable(option: Any) -> bool:
     return option is None or isinstance(option, int | float | str | np.number)
 
 
+def _pack(name: str, value: Any) -> Any:
+    """Lists and foreign arrays as one array; `jit` would trace each number of a list alone."""
+    if isinstance(value, jax.Array) or (type(value) is np.ndarray and value.dtype.kind in "biuf"):
+        return value
+    if type(value) in (list, tuple, range) or hasattr(value, "__array__"):
+        return as_array(name, value)
+    return value
+
+
 def compiled(
-    *static: str, positive: tuple[str, ...] = ()
+    *static: str, positive: tuple[str, ...] = (), check_values: Callable[..., None] | None = None
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """`jax.jit` that also takes Python lists, any callback and explicitly sharded arrays.
 
@@ -33,6 +42,8 @@ def compiled(
         *static: Keyword-only options that shape the program.
         positive: Keyword-only scalars that stay traced, so that a schedule does not recompile,
             and are checked to be positive whenever they are concrete.
+        check_values: Receives the arguments by name, outside `jit` and once their shapes have
+            passed, to raise for bad values that it can read.
     """
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
@@ -40,27 +51,20 @@ def compiled(
         jitted = jax.jit(function, static_argnames=static)
         names = tuple(inspect.signature(function).parameters)
 
-        def pack(name: str, value: Any) -> Any:
-            # `jit` would trace each number of a list on its own.
-            is_numbers = type(value) in (list, tuple, range) and name not in static
-            is_foreign = hasattr(value, "__array__") and not isinstance(value, jax.Array)
-            return (
-                as_array(name, value)
-                if is_numbers or (is_foreign and name not in static)
-                else value
-            )
-
         @functools.wraps(function)
         def call(*args: Any, **options: Any) -> R:
             for name in positive:
                 if options.get(name) is not None:
                     check_positive(name, options[name])
             cacheable = all(_is_cacheable(options.get(name)) for name in static)
-            return (jitted if cacheable else function)(
-                *map(pack, names, args),
+            result = (jitted if cacheable else function)(
+                *map(_pack, names, args),
                 *args[len(names) :],
-                **{name: pack(name, value) for name, value in options.items()},
+                **{n: value if n in static else _pack(n, value) for n, value in options.items()},
             )
+            if check_values is not None:
+                check_values(**dict(zip(names, args, strict=False)), **options)
+            return result
 
         return call
 

@@ -11,7 +11,6 @@ from difrank._arrays.checks import (
     as_mask,
     check_count,
     check_shape,
-    positive_scalar,
 )
 from difrank._arrays.compiled import compiled
 from difrank._arrays.reductions import (
@@ -25,6 +24,14 @@ from difrank._arrays.reductions import (
 from difrank._estimators import shown
 
 
+@compiled(
+    "self_normalize",
+    "topk_correction",
+    "axis_name",
+    "reduce_fn",
+    positive=("max_weight",),
+    check_values=shown.check_logged,
+)
 def reinforce_loss(
     scores: ArrayLike,
     actions: ArrayLike,
@@ -78,43 +85,9 @@ def reinforce_loss(
         >>> round(float(logged), 4)
         -0.3333
     """
-    loss = _reinforce_loss(
-        scores,
-        actions,
-        rewards,
-        baseline=baseline,
-        propensities=propensities,
-        where=where,
-        max_weight=max_weight,
-        self_normalize=self_normalize,
-        topk_correction=topk_correction,
-        axis_name=axis_name,
-        reduce_fn=reduce_fn,
-    )
-    shown.check_logged(scores, actions, propensities, where)
-    return loss
-
-
-@compiled("self_normalize", "topk_correction", "axis_name", "reduce_fn", positive=("max_weight",))
-def _reinforce_loss(
-    scores: ArrayLike,
-    actions: ArrayLike,
-    rewards: ArrayLike,
-    *,
-    baseline: ArrayLike | None,
-    propensities: ArrayLike | None,
-    where: ArrayLike | None,
-    max_weight: ArrayLike | None,
-    self_normalize: bool,
-    topk_correction: int | None,
-    axis_name: AxisName,
-    reduce_fn: ReduceFn | None,
-) -> Array:
     axis_name, reduce_fn = over_shards(axis_name, reduce_fn)
     feedback = shown.read_feedback(scores, actions, rewards, where)
-    weights = shown.importance_weights(feedback, propensities)
-    if max_weight is not None:
-        weights = jnp.minimum(weights, positive_scalar(max_weight, weights))
+    weights = shown.importance_weights(feedback, propensities, max_weight)
     reward = feedback.rewards.sum(-1)
     if self_normalize:
         if baseline is not None or topk_correction is not None:

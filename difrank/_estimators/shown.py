@@ -1,6 +1,6 @@
 """Feedback on shown items, checked and shaped once for every loss that learns from it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,10 @@ from difrank._arrays.checks import (
     as_integers,
     is_concrete,
     nan_unless,
+    positive_scalar,
 )
 from difrank._arrays.reductions import AxisName, across
-from difrank._policy.slates import EMPTY, check_slate, slot_log_probs
+from difrank._policy.slates import EMPTY, check_slate, in_real_lists, slot_log_probs
 from difrank._policy.softmax import policy_scores
 
 _ROUNDING = 1e-3  # A stored probability of 1 may come back slightly above it.
@@ -35,6 +36,15 @@ class Feedback(NamedTuple):
     is_list: Array  # [...]
     reward_shape: tuple[int, ...]  # as the caller gave it
 
+    def per_slate(self) -> "Feedback":
+        """The same feedback, with each whole slate as one step."""
+        return self._replace(
+            log_probs=self.log_probs.sum(-1, keepdims=True),
+            rewards=self.rewards.sum(-1, keepdims=True),
+            is_step=self.is_step.any(-1, keepdims=True),
+            reward_shape=self.is_list.shape,
+        )
+
 
 def read_feedback(
     scores: ArrayLike, actions: ArrayLike, rewards: ArrayLike, where: ArrayLike | None
@@ -53,49 +63,55 @@ def read_feedback(
             f"rewards has shape {rewards.shape}; expected the shape of actions, {actions.shape}"
             + (f", or {lists} for one reward per slate" if actions.shape != lists else "")
         )
-    is_list = mask.any(-1)
-    slate = (actions[..., None] if actions.shape == lists else actions).astype(jnp.int32)
-    slate = jnp.where(is_list[..., None], slate, EMPTY)
+    slate = in_real_lists(actions[..., None] if actions.shape == lists else actions, mask)
     log_probs, is_step = slot_log_probs(scores, slate, mask), slate != EMPTY
     reward_shape = rewards.shape
     if reward_shape == lists:
         rewards = rewards[..., None]
         log_probs, is_step = log_probs.sum(-1, keepdims=True), is_step.any(-1, keepdims=True)
     rewards = jnp.where(is_step, jax.lax.stop_gradient(rewards).astype(scores.dtype), 0)
-    return Feedback(scores, slate, log_probs, rewards, is_step, is_list, reward_shape)
+    return Feedback(scores, slate, log_probs, rewards, is_step, mask.any(-1), reward_shape)
 
 
 def check_logged(
-    scores: ArrayLike, actions: ArrayLike, propensities: ArrayLike | None, where: ArrayLike | None
+    scores: ArrayLike,
+    actions: ArrayLike,
+    propensities: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+    **_: Any,
 ) -> None:
     """Raises for a bad action or propensity that can be read; traced ones give NaN instead."""
-    if not is_concrete(where):
-        return  # Which lists are padding is unknown.
-    is_list = np.True_ if where is None else np.any(np.asarray(where), axis=-1)
-    if is_concrete(actions):
-        given = np.asarray(actions)
-        is_read = is_list[..., None] if given.ndim > len(np.shape(scores)) - 1 else is_list
-        check_slate("actions", np.where(is_read, given.astype(np.int64), EMPTY), scores, where)
-    if propensities is not None and is_concrete(propensities):
+    check_slate(scores, actions, where, "actions")
+    if propensities is not None and is_concrete(propensities, where):
+        is_list = None if where is None else np.asarray(where).any(-1)
         check_probabilities("propensities", propensities, is_list)
 
 
-def check_probabilities(name: str, values: ArrayLike, where: ArrayLike) -> None:
+def check_probabilities(name: str, values: ArrayLike, where: ArrayLike | None) -> None:
     """Raises for the first of the marked, concrete `values` that is not in (0, 1]."""
     given = np.asarray(values, np.float64)
-    is_bad = ~((given > 0) & (given <= 1 + _ROUNDING)) & np.asarray(where, bool)
+    is_bad = ~((given > 0) & (given <= 1 + _ROUNDING)) & np.asarray(where is None or where, bool)
     if is_bad.any():
         row = [int(i) for i in np.argwhere(is_bad)[0]]
         raise ValueError(f"{name}{row or ''} is {given[*row]}; expected a probability above zero")
 
 
-def log_of_probabilities(values: Array, where: Array, like: Array) -> Array:
-    """Constant logarithms: 0 where masked, and NaN for a value that is not in (0, 1]."""
+def constant_probabilities(values: Array, where: Array, like: Array) -> Array:
+    """`values` without a gradient: 1 where masked, and NaN for one that is not in (0, 1]."""
     values = jnp.where(where, jax.lax.stop_gradient(values).astype(like.dtype), 1)
-    return nan_unless((values > 0) & (values <= 1 + _ROUNDING), jnp.log(values))
+    return nan_unless((values > 0) & (values <= 1 + _ROUNDING), values)
 
 
-def importance_weights(feedback: Feedback, propensities: ArrayLike | None) -> Array:
+def capped(weights: Array, max_weight: ArrayLike | None) -> Array:
+    """Importance weights, clipped only if the caller asks for it."""
+    if max_weight is None:
+        return weights
+    return jnp.minimum(weights, positive_scalar(max_weight, weights))
+
+
+def importance_weights(
+    feedback: Feedback, propensities: ArrayLike | None, max_weight: ArrayLike | None
+) -> Array:
     """The constant ratio of each slate's probability to its propensity, shaped `[...]`."""
     log_prob = jax.lax.stop_gradient(feedback.log_probs).sum(-1)
     if propensities is None:
@@ -107,7 +123,8 @@ def importance_weights(feedback: Feedback, propensities: ArrayLike | None) -> Ar
             f"propensities has shape {propensities.shape}; expected {log_prob.shape}, "
             "the probability of each list's pick or whole slate"
         )
-    return jnp.exp(log_prob - log_of_probabilities(propensities, feedback.is_list, log_prob))
+    propensities = constant_probabilities(propensities, feedback.is_list, log_prob)
+    return capped(jnp.exp(log_prob - jnp.log(propensities)), max_weight)
 
 
 def mean_of_others(values: Array, where: Array, axes: tuple[int, ...], name: AxisName) -> Array:

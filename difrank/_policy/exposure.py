@@ -33,10 +33,11 @@ def as_rank_weights(rank_weights: ArrayLike | None, scores: Array) -> Array:
     weights = as_array("rank_weights", [1.0] if rank_weights is None else rank_weights)
     if weights.ndim != 1 or not weights.size:
         raise ValueError(f"rank_weights has shape {weights.shape}; expected [k] with k >= 1")
-    return weights[: _ranks_to_fill(len(weights), scores)].astype(scores.dtype)
+    return weights[: ranks_to_fill(len(weights), scores)].astype(scores.dtype)
 
 
-def _ranks_to_fill(topn: int, scores: Array) -> int:
+def ranks_to_fill(topn: int, scores: Array) -> int:
+    """`topn`, cut down to the length of the lists."""
     ranks = min(check_count("topn", topn), scores.shape[-1])
     if ranks > MOST_RANKS:
         raise ValueError(
@@ -157,7 +158,7 @@ def selection_probs(scores: ArrayLike, *, topn: int = 1, where: ArrayLike | None
         [0.839, 0.675, 0.486]
     """
     scores, mask = policy_scores(scores, where)
-    weights = jnp.ones(_ranks_to_fill(topn, scores), scores.dtype)
+    weights = jnp.ones(ranks_to_fill(topn, scores), scores.dtype)
     return jnp.where(mask, _as_probabilities(exposure_of(scores, weights)), 0)
 
 
@@ -182,7 +183,7 @@ def rank_probs(scores: ArrayLike, *, topn: int, where: ArrayLike | None = None) 
         [0.339, 0.375, 0.286]
     """
     scores, mask = policy_scores(scores, where)
-    ranks = _ranks_to_fill(topn, scores)
+    ranks = ranks_to_fill(topn, scores)
     can_be_filled = (scores != -jnp.inf).sum(-1)[..., None, None] > jax.lax.broadcasted_iota(
         jnp.int32, (*scores.shape, ranks), scores.ndim
     ).astype(int)

@@ -56,6 +56,33 @@ def draw_slates(key: Array, scores: Array, size: int, samples: int | None = None
     return jnp.pad(slate, [(0, 0)] * (slate.ndim - 1) + [(0, size - filled)], constant_values=EMPTY)
 
 
+def check_slate(
+    scores: ArrayLike, slate: ArrayLike, where: ArrayLike | None = None, name: str = "slate"
+) -> None:
+    """Raises for the first readable index that is out of range, masked or repeated."""
+    if not is_concrete(slate, where):
+        return
+    *lists, items = np.shape(scores)
+    slots = np.asarray(slate).astype(np.int64)
+    slots = slots if slots.ndim > len(lists) else slots[..., None]
+    mask = None if where is None else np.asarray(where, bool)
+    if mask is not None:
+        slots = np.where(mask.any(-1, keepdims=True), slots, EMPTY)
+
+    def refuse(is_bad: np.ndarray, problem: str, values: np.ndarray = slots) -> None:
+        if is_bad.any():
+            *row, slot = (int(i) for i in np.argwhere(is_bad)[0])
+            raise ValueError(f"{name}{row or ''} holds item {values[*row, slot]}, {problem}")
+
+    refuse((slots < EMPTY) | (slots >= items), f"but expected 0 to {items - 1}, or -1 for none")
+    if slots.shape[-1] > 1:
+        ordered = np.sort(slots, axis=-1)
+        refuse((np.diff(ordered) == 0) & (ordered[..., 1:] >= 0), "more than once", ordered)
+    if mask is not None:
+        refuse(~np.take_along_axis(mask, slots, axis=-1) & (slots >= 0), "which `where` masks")
+
+
+@compiled(check_values=check_slate)
 def slate_log_prob(scores: ArrayLike, slate: ArrayLike, *, where: ArrayLike | None = None) -> Array:
     r"""The log-probability that the policy draws `slate`, in that order.
 
@@ -75,13 +102,6 @@ def slate_log_prob(scores: ArrayLike, slate: ArrayLike, *, where: ArrayLike | No
         >>> round(float(difrank.slate_log_prob(jnp.log(jnp.array([0.5, 0.3, 0.2])), [1, 2])), 4)
         -2.4567
     """
-    result = _slate_log_prob(scores, slate, where)
-    check_slate("slate", slate, scores, where)
-    return result
-
-
-@compiled()
-def _slate_log_prob(scores: ArrayLike, slate: ArrayLike, where: ArrayLike | None) -> Array:
     scores, mask = policy_scores(scores, where)
     slate = as_integers("slate", slate)
     if slate.shape[:-1] != scores.shape[:-1] or slate.ndim != scores.ndim:
@@ -89,28 +109,12 @@ def _slate_log_prob(scores: ArrayLike, slate: ArrayLike, where: ArrayLike | None
             f"slate has shape {slate.shape}; expected {scores.shape[:-1]} + (k,) "
             f"for scores of shape {scores.shape}"
         )
-    return slot_log_probs(scores, slate, mask).sum(-1)
+    return slot_log_probs(scores, in_real_lists(slate, mask), mask).sum(-1)
 
 
-def check_slate(name: str, slate: ArrayLike, scores: ArrayLike, where: ArrayLike | None) -> None:
-    """Raises for the first concrete index that is out of range, masked or repeated."""
-    if not is_concrete(slate) or not getattr(slate, "is_fully_addressable", True):
-        return
-    given = np.asarray(slate)
-    *lists, items = np.shape(scores)
-    slots = given if given.ndim > len(lists) else given[..., None]
-
-    def refuse(is_bad: np.ndarray, problem: str, values: np.ndarray = slots) -> None:
-        if is_bad.any():
-            *row, slot = (int(i) for i in np.argwhere(is_bad)[0])
-            raise ValueError(f"{name}{row or ''} holds item {values[*row, slot]}, {problem}")
-
-    refuse((slots < EMPTY) | (slots >= items), f"but expected 0 to {items - 1}, or -1 for none")
-    ordered = np.sort(slots, axis=-1)
-    refuse((np.diff(ordered) == 0) & (ordered[..., 1:] >= 0), "more than once", ordered)
-    if where is not None and is_concrete(where):
-        is_real = np.take_along_axis(np.asarray(where, bool), slots.astype(int), axis=-1)
-        refuse(~is_real & (slots >= 0), "which `where` masks")
+def in_real_lists(slate: Array, mask: Array) -> Array:
+    """`slate` as int32, emptied in fully masked lists, where padding may hold anything."""
+    return jnp.where(mask.any(-1, keepdims=True), slate.astype(jnp.int32), EMPTY)
 
 
 def take_slots(values: Array, slate: Array) -> Array:
@@ -118,14 +122,19 @@ def take_slots(values: Array, slate: Array) -> Array:
     return jnp.take_along_axis(values, slate, axis=-1, mode="clip", wrap_negative_indices=False)
 
 
+def place_slots(into: Array, slate: Array, values: Array) -> Array:
+    """`into`, with each slot's value at the index of its item. Empty slots are skipped."""
+
+    def one_list(row: Array, slots: Array, values: Array) -> Array:
+        return row.at[slots].set(values, mode="drop", wrap_negative_indices=False)
+
+    return jnp.vectorize(one_list, signature="(n),(k),(k)->(n)")(into, slate, values)
+
+
 def is_in_slate(slate: Array, like: Array) -> Array:
     """Marks the items of each list that its slate holds."""
     if slate.shape[-1] > _MOST_COMPARED_SLOTS:
-        mark = jnp.vectorize(
-            lambda row, slots: row.at[slots].set(True, mode="drop", wrap_negative_indices=False),
-            signature="(n),(k)->(n)",
-        )
-        return mark(jnp.zeros_like(like, bool), slate)
+        return place_slots(jnp.zeros_like(like, bool), slate, jnp.ones_like(slate, bool))
     position = jax.lax.broadcasted_iota(slate.dtype, like.shape, like.ndim - 1)
     marked = jnp.zeros_like(like, bool)
     for slot in range(slate.shape[-1]):
@@ -154,7 +163,6 @@ def slot_log_probs(scores: Array, slate: Array, mask: Array) -> Array:
 
     A list with a bad index or a NaN score is NaN in every slot.
     """
-    slate = slate.astype(jnp.int32)
     scores = scores - best_score(scores)
     is_filled = slate != EMPTY
     is_shown = is_in_slate(slate, scores)

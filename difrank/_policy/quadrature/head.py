@@ -8,7 +8,7 @@ from jax import Array
 
 from difrank._arrays.top import top_k
 from difrank._policy.quadrature.tail import POWERS
-from difrank._policy.slates import take_slots
+from difrank._policy.slates import place_slots, take_slots
 
 # A wider gap between neighbours changes no probability above 1e-15 times the number of pairs
 # across it, and would only lengthen the grid.
@@ -53,13 +53,7 @@ class Head(NamedTuple):
 
     def scatter(self, head: Array, rest: Array) -> Array:
         """`rest`, with the head's entries replaced."""
-        place = jnp.vectorize(
-            lambda row, index, values: row.at[index].set(
-                values, mode="promise_in_bounds", unique_indices=True, wrap_negative_indices=False
-            ),
-            signature="(n),(h),(h)->(n)",
-        )
-        return place(rest, self.index, jnp.moveaxis(jnp.where(self.is_real, head, 0), 0, -1))
+        return place_slots(rest, self.index, jnp.moveaxis(jnp.where(self.is_real, head, 0), 0, -1))
 
 
 def find_head(scores: Array, size: int) -> Head:

@@ -1,0 +1,176 @@
+"""Losses for logs that go beyond plain importance weighting."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from difrank._arrays.checks import (
+    ArrayLike,
+    as_array,
+    is_concrete,
+    per_item,
+    positive_scalar,
+)
+from difrank._arrays.compiled import compiled
+from difrank._arrays.reductions import AxisName, ReduceFn, over_shards, safe_reduce
+from difrank._estimators import shown
+from difrank._estimators.exact import reward_of
+from difrank._policy.exposure import as_rank_weights
+from difrank._policy.slates import EMPTY, take_slots
+from difrank._policy.softmax import policy_scores
+
+
+@compiled("reduce_fn", positive=("max_weight",), check_values=shown.check_logged)
+def doubly_robust_loss(
+    scores: ArrayLike,
+    actions: ArrayLike,
+    rewards: ArrayLike,
+    predicted_rewards: ArrayLike,
+    *,
+    propensities: ArrayLike | None,
+    rank_weights: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+    max_weight: ArrayLike | None = None,
+    reduce_fn: ReduceFn | None = jnp.mean,
+) -> Array:
+    r"""The exact reward under a model, corrected by importance-weighted REINFORCE on its errors.
+
+    $-\big[V(\hat r) + \rho \sum_t w_t (r_t - \hat r_{a_t})\big]$, where $V$ is `expected_reward`
+    and $\rho$ the importance weight (Dudík, Langford and Li, 2011). Value and gradient are
+    unbiased for the policy's expected reward if the propensities *or* the model are right. Fit the
+    model on other rows than these.
+
+    Args:
+        scores: `[..., items]`.
+        actions: `[...]` for one pick or `[..., k]` for a slate, as in `reinforce_loss`.
+        rewards: Shaped as `actions`, *before* any rank discount; or `[...]`, the slate's total.
+        predicted_rewards: $\hat r$, `[..., items]`. No gradient reaches them.
+        propensities: `[...]`; None for actions drawn from `scores`.
+        rank_weights: $w$, `[k]`. None counts every slot fully.
+        where: True for real items.
+        max_weight: Caps $\rho$, which trusts the model more.
+        reduce_fn: Reduces over the non-empty lists; None returns `[...]`.
+
+    Example:
+        >>> loss = difrank.doubly_robust_loss([0.0, 0.0], 1, 1.0, [0.6, 0.4], propensities=0.5)
+        >>> round(float(loss), 4)
+        -1.1
+    """
+    feedback = shown.read_feedback(scores, actions, rewards, where)
+    scores, slate = feedback.scores, feedback.slate
+    size = slate.shape[-1]
+    discounts = as_array("rank_weights", [1] * size if rank_weights is None else rank_weights)
+    if discounts.shape != (size,):
+        raise ValueError(
+            f"rank_weights has shape {discounts.shape}; expected ({size},), one for each slot"
+        )
+    weights = as_rank_weights(discounts, scores)
+    discounts = jnp.broadcast_to(discounts.astype(scores.dtype), slate.shape)
+    predicted = per_item("predicted_rewards", predicted_rewards, scores, scores != -jnp.inf)
+    predicted = jax.lax.stop_gradient(predicted)
+    expected = discounts * jnp.where(slate == EMPTY, 0, take_slots(predicted, slate))
+    if feedback.rewards.shape == slate.shape:
+        errors = discounts * feedback.rewards - expected
+    else:
+        errors = feedback.rewards - expected.sum(-1, keepdims=True)
+    ratio = shown.importance_weights(feedback, propensities, max_weight)
+    correction = shown.with_policy_gradient(
+        ratio * errors.sum(-1), feedback.log_probs, ratio[..., None] * shown.rewards_to_go(errors)
+    )
+    value = reward_of(scores, predicted, weights) + correction
+    return safe_reduce(-value, feedback.is_list, reduce_fn)
+
+
+@compiled("axis_name", "reduce_fn", positive=("epsilon",), check_values=shown.check_logged)
+def clipped_slate_loss(
+    scores: ArrayLike,
+    actions: ArrayLike,
+    rewards: ArrayLike,
+    *,
+    propensities: ArrayLike,
+    epsilon: ArrayLike = 0.2,
+    baseline: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+    axis_name: AxisName = None,
+    reduce_fn: ReduceFn | None = jnp.mean,
+) -> Array:
+    r"""PPO's clipped surrogate, with the whole slate as the action (Schulman et al., 2017).
+
+    $-\min(\rho A,\ \mathrm{clip}(\rho, 1 - \epsilon, 1 + \epsilon) A)$, where $\rho$ is the
+    importance weight and $A$ the slate's total reward less the baseline. The gradient is unbiased
+    for the expected reward while no $\rho$ is clipped, and stops pushing once the policy has moved
+    far from the one that wrote the log. The value is not a reward.
+
+    Args:
+        scores: `[..., items]`.
+        actions: `[...]` for one pick or `[..., k]` for a slate, as in `reinforce_loss`.
+        rewards: Shaped as `actions`, or `[...]` for one reward per slate.
+        propensities: `[...]`, the old policy's probability of the pick or whole slate.
+        epsilon: $\epsilon > 0$.
+        baseline: A number or `[...]`. None takes the mean total reward of the *other* lists.
+        where: True for real items.
+        axis_name: Inside `shard_map`, the axis over which lists are sharded.
+        reduce_fn: Reduces over the non-empty lists; None returns `[...]`.
+
+    Example:
+        >>> loss = difrank.clipped_slate_loss([0.0, 0.0], 1, 1.0, propensities=0.25)
+        >>> round(float(loss), 4)  # the weight of 2 is clipped
+        -1.2
+    """
+    axis_name, reduce_fn = over_shards(axis_name, reduce_fn)
+    feedback = shown.read_feedback(scores, actions, rewards, where).per_slate()
+    ratio = shown.importance_weights(feedback, propensities, None)[..., None]
+    advantage = shown.advantages(feedback, feedback.rewards, baseline, axis_name)
+    epsilon = positive_scalar(epsilon, ratio)
+    free, clipped = ratio * advantage, jnp.clip(ratio, 1 - epsilon, 1 + epsilon) * advantage
+    value = shown.with_policy_gradient(
+        jnp.minimum(free, clipped)[..., 0], feedback.log_probs, jnp.where(free > clipped, 0, free)
+    )
+    return safe_reduce(-value, feedback.is_list, reduce_fn)
+
+
+def _check_examination(examination: ArrayLike, where: ArrayLike | None = None, **_: Any) -> None:
+    if is_concrete(examination, where):
+        shown.check_probabilities("examination", examination, where)
+
+
+@compiled("reduce_fn", positive=("max_weight",), check_values=_check_examination)
+def debiased_click_loss(
+    scores: ArrayLike,
+    clicks: ArrayLike,
+    examination: ArrayLike,
+    *,
+    rank_weights: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+    max_weight: ArrayLike | None = None,
+    reduce_fn: ReduceFn | None = jnp.mean,
+) -> Array:
+    r"""`expected_reward_loss` on clicks that are corrected for their position.
+
+    An item's reward is $c_i / e_i$, its click over the chance that it was looked at (Joachims,
+    Swaminathan and Schnabel, 2017). If a click needs a look and then depends on the item alone,
+    value and gradient are unbiased for those with the true click rates as rewards.
+
+    Args:
+        scores: `[..., items]`.
+        clicks: $c$, `[..., items]`; 0 for an item that was not shown.
+        examination: $e$, `[..., items]`, above zero for every real item. When all items were
+            shown, it is that of the item's position. When a random policy showed only some, it is
+            that policy's `exposure`, with the positions' chances as rank weights.
+        rank_weights: `[k]`, as in `expected_reward`.
+        where: True for real items.
+        max_weight: Caps $1 / e$. This lowers variance and adds bias.
+        reduce_fn: Reduces over the non-empty lists; None returns `[...]`.
+
+    Example:
+        >>> float(difrank.debiased_click_loss([0.0, 0.0], [0, 1], [1.0, 0.5]))
+        -1.0
+    """
+    scores, mask = policy_scores(scores, where)
+    examination = per_item("examination", examination, scores, mask)
+    ratios = 1 / shown.constant_probabilities(examination, mask, scores)
+    rewards = per_item("clicks", clicks, scores, mask) * shown.capped(ratios, max_weight)
+    value = reward_of(scores, jax.lax.stop_gradient(rewards), as_rank_weights(rank_weights, scores))
+    return safe_reduce(-value, mask.any(-1), reduce_fn)
