@@ -1,0 +1,118 @@
+"""The pathwise estimator: Gumbel noise through a relaxed ranking."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from difrank._arrays.checks import ArrayLike, as_float, check_count, check_positive, positive_scalar
+from difrank._arrays.compiled import compiled
+from difrank._arrays.ranks import approx_cutoff, approx_ranks
+from difrank._arrays.reductions import ReduceFn, safe_reduce
+from difrank._policy.gumbel import perturb
+from difrank._policy.relaxations import straight_through
+from difrank._policy.softmax import policy_scores
+
+
+def reparameterize(
+    objective: Callable[..., Any],
+    *,
+    relaxation: Callable[..., Array] | None = None,
+    temperature: ArrayLike = 1.0,
+    samples: int = 8,
+    hard: bool = False,
+) -> Callable[..., Array]:
+    r"""Makes a function of a ranking differentiable, by relaxing rankings drawn from the policy.
+
+    The result is $\frac1S \sum_s R(\mathrm{relax}_\tau(s + g_s))$ with Gumbel noise $g_s$. Value
+    and gradient are unbiased for that relaxed objective. It approaches the policy's expected
+    objective as $\tau$ falls, while the gradient's variance grows. Negate a metric to get a loss.
+
+    Args:
+        objective: A metric that takes `rank_fn` and `cutoff_fn`, which get sigmoid ranks. Or, with
+            `relaxation`, a differentiable `objective(ranking, *args, **kwargs)` that gives one
+            number for each list, or one for the batch. It is passed `where` if it takes it.
+        relaxation: What turns noisy scores into the `ranking`: `relaxed_ranks`, `neural_sort`,
+            `functools.partial(relaxed_top_k, topn=3)`, or any function with their keywords.
+        temperature: $\tau > 0$. To anneal it, call `reparameterize` inside the jitted step.
+        samples: $S$.
+        hard: Straight-through: the value is that of the true rankings, and is unbiased for the
+            expected objective. The gradient still passes through the relaxation.
+
+    Returns:
+        `f(key, scores, *args, where=None, reduce_fn=jnp.mean, **kwargs)`.
+
+    Example:
+        >>> mrr = difrank.reparameterize(difrank.mrr_metric, hard=True, samples=4000)
+        >>> round(float(mrr(jax.random.key(0), [0.4, 0.0], [1, 0])), 1)
+        0.8
+        >>> def attention(ranks, rewards):
+        ...     return (rewards / ranks).sum(-1)
+        >>> relaxed = difrank.reparameterize(attention, relaxation=difrank.relaxed_ranks)
+        >>> (jax.grad(relaxed, 1)(jax.random.key(0), jnp.zeros(2), jnp.arange(2.0)) > 0).tolist()
+        [False, True]
+    """
+    check_count("samples", samples)
+    check_positive("temperature", temperature)
+    keywords = inspect.signature(objective).parameters
+    takes_any = any(keyword.kind is keyword.VAR_KEYWORD for keyword in keywords.values())
+    is_metric = "rank_fn" in keywords and "cutoff_fn" in keywords
+    if relaxation is None and not (is_metric or takes_any):
+        raise TypeError(
+            "objective takes no rank_fn and cutoff_fn, so say which relaxed ranking it expects, "
+            "such as relaxation=relaxed_ranks; for a hard function, use score_function"
+        )
+    if relaxation is not None and is_metric:
+        raise TypeError("a metric takes scores, not a relaxed ranking; leave relaxation out")
+
+    def step(gap: Array) -> Array:
+        return jax.nn.sigmoid(gap / positive_scalar(temperature, gap))
+
+    def of_metric(noisy: Array, *args: Any, **kwargs: Any) -> Array:
+        rank_fn = functools.partial(approx_ranks, step_fn=step)
+        cutoff_fn = functools.partial(approx_cutoff, step_fn=step)
+        value = objective(noisy, *args, rank_fn=rank_fn, cutoff_fn=cutoff_fn, **kwargs)
+        return straight_through(objective(noisy, *args, **kwargs), value) if hard else value
+
+    def estimate(
+        key: Array,
+        scores: ArrayLike,
+        *args: Any,
+        where: ArrayLike | None = None,
+        reduce_fn: ReduceFn | None = jnp.mean,
+        **kwargs: Any,
+    ) -> Array:
+        noisy, is_list = _draw(key, scores, where, samples=samples)
+        if where is not None and ("where" in keywords or takes_any):
+            kwargs["where"] = where
+        if relaxation is None:  # A metric reduces by itself: it knows which lists it skips.
+            values = jax.vmap(lambda s: of_metric(s, *args, reduce_fn=reduce_fn, **kwargs))(noisy)
+            return values.mean(0)
+        if kwargs.get("segments") is not None:
+            raise ValueError("a relaxation ranks whole rows; give each segment a row of its own")
+        if "reduce_fn" in keywords:
+            kwargs["reduce_fn"] = None
+        rankings = relaxation(noisy, temperature=temperature, hard=hard)
+        values = jax.vmap(lambda ranking: objective(ranking, *args, **kwargs))(rankings)
+        values = as_float("the objective's result", values).mean(0)
+        if values.shape not in ((), is_list.shape):
+            raise ValueError(
+                f"the objective returned shape {values.shape}; "
+                f"expected {is_list.shape}, one number for each list, or a scalar"
+            )
+        return safe_reduce(values, is_list if values.ndim else is_list.any(), reduce_fn)
+
+    return estimate
+
+
+@compiled("samples")
+def _draw(
+    key: Array, scores: ArrayLike, where: ArrayLike | None, *, samples: int
+) -> tuple[Array, Array]:
+    """Noisy scores `[samples, ..., items]`, -inf where masked, and which lists are real."""
+    scores, mask = policy_scores(scores, where)
+    return perturb(key, scores, samples), mask.any(-1)

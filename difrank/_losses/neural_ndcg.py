@@ -1,0 +1,67 @@
+"""NDCG through a relaxed permutation matrix."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from difrank._arrays.checks import ArrayLike, check_count
+from difrank._arrays.compiled import compiled
+from difrank._arrays.lists import Batch
+from difrank._arrays.reductions import ReduceFn, divide_or_zero
+from difrank._metrics.dcg import exponential_gain, ideal_dcg, log_discount, weighted_gains
+from difrank._policy.relaxations import neural_sort
+
+
+@compiled(
+    "topn", "sinkhorn_steps", "gain_fn", "discount_fn", "reduce_fn", positive=("temperature",)
+)
+def neural_ndcg_loss(
+    scores: ArrayLike,
+    labels: ArrayLike,
+    *,
+    where: ArrayLike | None = None,
+    topn: int | None = None,
+    temperature: ArrayLike = 1.0,
+    sinkhorn_steps: int = 30,
+    gain_fn: Callable[[Array], Array] = exponential_gain,
+    discount_fn: Callable[[Array], Array] = log_discount,
+    reduce_fn: ReduceFn | None = jnp.mean,
+) -> Array:
+    r"""Minus NDCG with `neural_sort` in place of sorting (Pobrotyn and Białobrzeski, 2021).
+
+    $-\sum_{k \le n} \mathrm{discount}(k) \sum_i P_{ik}\, \mathrm{gain}(y_i)$, divided by the ideal
+    DCG. It tends to minus `ndcg_metric` as the temperature falls.
+
+    Args:
+        scores: `[..., items]`. An item scored -inf is never shown.
+        labels: Relevance, shaped as `scores`. A negative label counts as 0.
+        where: True for real items.
+        topn: The cut-off $n$; None keeps the whole list.
+        temperature: That of `neural_sort`; it may be traced.
+        sinkhorn_steps: Rounds of scaling, which keep one good item from filling several ranks.
+            With 0 this is PiRank's loss (Swezey et al., 2021), and needs only `topn` ranks.
+        gain_fn: Turns labels into gains; `2**label - 1` by default.
+        discount_fn: Turns ranks into discounts; `1 / log2(1 + rank)` by default.
+        reduce_fn: Reduces over the non-empty lists; None returns `[...]`.
+
+    Example:
+        >>> loss = difrank.neural_ndcg_loss([3.0, 2.0, 1.0], [0, 1, 2], temperature=0.01)
+        >>> round(float(loss), 4)
+        -0.5869
+    """
+    batch = Batch.of(scores, labels, where)
+    gains = weighted_gains(batch, gain_fn, any_scale=True)
+    matrix = neural_sort(
+        batch.scores,
+        topn=None if topn is None else min(check_count("topn", topn), gains.shape[-1]),
+        temperature=temperature,
+        sinkhorn_steps=sinkhorn_steps,
+        where=batch.lists.mask,
+    )
+    at_rank = (matrix * gains[..., None]).sum(-2)
+    rank = 1 + jax.lax.broadcasted_iota(gains.dtype, at_rank.shape, at_rank.ndim - 1)
+    dcg = (at_rank * discount_fn(rank).astype(gains.dtype)).sum(-1, keepdims=True)
+    ndcg = divide_or_zero(dcg, ideal_dcg(gains, batch.lists, topn, discount_fn))
+    return batch.lists.reduce(batch.keep_nan(-ndcg), reduce_fn)

@@ -1,0 +1,186 @@
+"""Smooth stand-ins for ranks, the top of a list and the permutation that sorts it."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from difrank._arrays.checks import ArrayLike, check_count, nan_unless, positive_scalar
+from difrank._arrays.compiled import compiled
+from difrank._arrays.logistic import finite
+from difrank._arrays.pairs import Items, sum_over_partners
+from difrank._arrays.ranks import approx_ranks, cutoff
+from difrank._arrays.reductions import divide_or_zero
+from difrank._policy.gumbel import relaxed_pick
+from difrank._policy.softmax import policy_scores
+
+
+def straight_through(hard: Array, soft: Array) -> Array:
+    """The value of `hard` with the gradient of `soft`."""
+    return jax.lax.stop_gradient(hard) + (soft - jax.lax.stop_gradient(soft))
+
+
+def _showable(scores: ArrayLike, where: ArrayLike | None) -> tuple[Array, Array]:
+    """Finite scores, and which items are neither masked nor scored -inf."""
+    scores, _ = policy_scores(scores, where)
+    is_shown = scores != -jnp.inf
+    return jnp.where(is_shown, finite(scores), 0), is_shown
+
+
+def _rank_span(scores: Array, is_shown: Array) -> tuple[Array, Array]:
+    """The first and last rank of each item's group of ties."""
+    first = approx_ranks(scores, where=is_shown, step_fn=lambda gap: gap > 0)
+    return first, approx_ranks(scores, where=is_shown, step_fn=lambda gap: gap >= 0)
+
+
+@compiled("hard", positive=("temperature",))
+def relaxed_ranks(
+    scores: ArrayLike,
+    *,
+    temperature: ArrayLike = 1.0,
+    hard: bool = False,
+    where: ArrayLike | None = None,
+) -> Array:
+    r"""Sigmoid ranks, $1 + \sum_{j \ne i} \sigma((s_j - s_i) / \tau)$ (Qin, Liu and Li, 2010).
+
+    Args:
+        scores: `[..., items]`.
+        temperature: $\tau > 0$; it may be traced.
+        hard: Straight-through: return true ranks, averaged over ties, with the relaxed gradient.
+        where: True for real items.
+
+    Returns:
+        `[..., items]`. An item that is masked or scored -inf has rank inf, and so no discount.
+
+    Example:
+        >>> [round(r, 3) for r in difrank.relaxed_ranks([0.0, 2.0, 1.0], temperature=0.5).tolist()]
+        [2.863, 1.137, 2.0]
+    """
+    scores, is_shown = _showable(scores, where)
+    tau = positive_scalar(temperature, scores)
+    ranks = approx_ranks(scores, where=is_shown, step_fn=lambda gap: jax.nn.sigmoid(gap / tau))
+    if hard:
+        first, last = _rank_span(scores, is_shown)
+        ranks = straight_through((first + last) / 2, ranks)
+    return jnp.where(is_shown, ranks, jnp.inf)
+
+
+@compiled("topn", "hard", positive=("temperature",))
+def relaxed_top_k(
+    scores: ArrayLike,
+    *,
+    topn: int,
+    temperature: ArrayLike = 1.0,
+    hard: bool = False,
+    where: ArrayLike | None = None,
+) -> Array:
+    r"""A smooth indicator of the first `topn` items, without sorting or forming pairs.
+
+    $\sigma((s_i - t) / \tau)$, where $t$ is midway between the scores at ranks $k$ and $k + 1$.
+    Unlike `utils.approx_cutoff` it differentiates $t$ too, so one item's gain is another's loss.
+
+    Args:
+        scores: `[..., items]`.
+        topn: $k$. A list of at most $k$ items is kept whole.
+        temperature: $\tau > 0$; it may be traced.
+        hard: Straight-through: return the true indicator, shared among ties at the cut, with the
+            relaxed gradient.
+        where: True for real items.
+
+    Returns:
+        `[..., items]`; 0 for an item that is masked or scored -inf.
+
+    Example:
+        >>> [round(p, 3) for p in difrank.relaxed_top_k([0.0, 2.0, 1.0], topn=1).tolist()]
+        [0.182, 0.622, 0.378]
+    """
+    scores, is_shown = _showable(scores, where)
+    topn = check_count("topn", topn)
+    # Two cut-offs single out the two items that straddle the threshold.
+    at_edge = cutoff(scores, topn + 1, is_shown) - cutoff(scores, topn - 1, is_shown)
+    threshold = (at_edge * scores).sum(-1, keepdims=True) / 2
+    kept = jax.nn.sigmoid((scores - threshold) / positive_scalar(temperature, scores))
+    is_cut = is_shown.sum(-1, keepdims=True) > topn
+    kept = jnp.where(is_cut | jnp.isnan(kept), kept, 1)
+    if hard:
+        kept = straight_through(cutoff(scores, topn, is_shown), kept)
+    return jnp.where(is_shown, kept, 0)
+
+
+@compiled("topn", "sinkhorn_steps", "hard", positive=("temperature",))
+def neural_sort(
+    scores: ArrayLike,
+    *,
+    topn: int | None = None,
+    temperature: ArrayLike = 1.0,
+    sinkhorn_steps: int = 0,
+    hard: bool = False,
+    where: ArrayLike | None = None,
+) -> Array:
+    r"""A relaxed permutation matrix: NeuralSort (Grover, Wang, Zweig and Ermon, 2019).
+
+    Rank $k$ of $n$ is shared among the items by
+    $\mathrm{softmax}_i\big(((n + 1 - 2k)\, s_i - \sum_j |s_i - s_j|) / \tau\big)$.
+
+    Args:
+        scores: `[..., items]`.
+        topn: The number of ranks, as many as items by default. Without Sinkhorn steps, memory
+            grows with items times `topn`; with them, with the square of the items.
+        temperature: $\tau > 0$; it may be traced.
+        sinkhorn_steps: Rounds of rescaling that bring each item's total towards 1 as well.
+        hard: Straight-through: return the true permutation, averaged over ties, with the relaxed
+            gradient.
+        where: True for real items.
+
+    Returns:
+        `[..., items, topn]`, laid out as `rank_probs`. Each rank that the list can fill sums to 1.
+        Other ranks, and items that are masked or scored -inf, are 0.
+
+    Example:
+        >>> matrix = difrank.neural_sort([0.0, 2.0, 1.0])
+        >>> [round(p, 3) for p in matrix[:, 0].tolist()]  # who is first
+        [0.013, 0.721, 0.265]
+    """
+    scores, is_shown = _showable(scores, where)
+    items = scores.shape[-1]
+    topn = items if topn is None else check_count("topn", topn)
+    steps = check_count("sinkhorn_steps", sinkhorn_steps, minimum=0)
+    shape = (*scores.shape[:-1], max(items, topn) if steps else topn, items)
+    rank = 1 + jax.lax.broadcasted_iota(scores.dtype, shape, len(shape) - 2)
+    count = is_shown.sum(-1).astype(scores.dtype)[..., None, None]
+    is_entry = is_shown[..., None, :] & (rank <= count)
+
+    # Equal slopes cancel in the softmax, but would first amplify a common offset's rounding.
+    best = jax.lax.stop_gradient(scores).max(-1, keepdims=True, where=is_shown, initial=-jnp.inf)
+    centred = jnp.where(is_shown, scores - best, 0)
+    distances = sum_over_partners(_distance, {"score": centred, "is_shown": is_shown})
+    logits = (count + 1 - 2 * rank) * centred[..., None, :] - distances[..., None, :]
+    matrix = relaxed_pick(jnp.where(is_entry, logits, -jnp.inf), temperature, hard=False)
+    if steps:
+        matrix = _sinkhorn(matrix, steps)
+    if hard:
+        first, last = (end[..., None, :] for end in _rank_span(scores, is_shown))
+        exact = jnp.where((first <= rank) & (rank <= last), 1 / (last - first + 1), 0)
+        matrix = straight_through(exact, matrix)
+    matrix = nan_unless(~jnp.isnan(scores).any(-1)[..., None, None], matrix)
+    return jnp.where(is_entry, matrix, 0)[..., :topn, :].mT
+
+
+def _distance(a: Items, b: Items) -> Array:
+    gap = a["score"] - b["score"]
+    return jnp.where(b["is_shown"], gap * jnp.sign(gap), 0)  # `abs` has a slope of 1 at a tie.
+
+
+def _sinkhorn(matrix: Array, steps: int) -> Array:
+    """Normalises items, then ranks, in turn. Only the scale factors are carried and stored."""
+
+    def inverse_sums(scales: Array, axis: int) -> Array:
+        sums = (matrix * scales).sum(axis, keepdims=True)
+        return divide_or_zero(jnp.ones_like(sums), sums)
+
+    def step(scales: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
+        of_items = inverse_sums(scales[0], -2)
+        return (inverse_sums(of_items, -1), of_items), None
+
+    start = jnp.ones_like(matrix[..., :1]), jnp.ones_like(matrix[..., :1, :])
+    (of_ranks, of_items), _ = jax.lax.scan(step, start, length=steps)
+    return matrix * of_ranks * of_items
