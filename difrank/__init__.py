@@ -16,6 +16,7 @@ from difrank._estimators.logged import clipped_slate_loss, debiased_click_loss, 
 from difrank._estimators.pl_rank import pl_rank_loss
 from difrank._estimators.reinforce import pointwise_reinforce_loss, reinforce_loss
 from difrank._estimators.relaxed import gumbel_expected_reward
+from difrank._estimators.reparameterize import reparameterize
 from difrank._estimators.score_function import score_function
 from difrank._losses import (
     calibrated_softmax_loss,
@@ -37,6 +38,7 @@ from difrank._losses import (
     softmax_loss,
     unique_softmax_loss,
 )
+from difrank._losses.neural_ndcg import neural_ndcg_loss
 from difrank._metrics import (
     ap_metric,
     calibration_ratio_metric,
@@ -52,6 +54,7 @@ from difrank._metrics import (
 )
 from difrank._policy.exposure import dcg_weights, exposure, rank_probs, selection_probs
 from difrank._policy.gumbel import gumbel_softmax
+from difrank._policy.relaxations import neural_sort, relaxed_ranks, relaxed_top_k
 from difrank._policy.slates import sample_slate, slate_log_prob
 from difrank._policy.softmax import entropy, kl_divergence
 
@@ -90,6 +93,8 @@ __all__ = [
     "listmle_loss",
     "mrr_metric",
     "ndcg_metric",
+    "neural_ndcg_loss",
+    "neural_sort",
     "normalized_cross_entropy_metric",
     "off_policy",
     "opa_metric",
@@ -109,6 +114,9 @@ __all__ = [
     "recall_metric",
     "regression_compatible_loss",
     "reinforce_loss",
+    "relaxed_ranks",
+    "relaxed_top_k",
+    "reparameterize",
     "sample_slate",
     "score_function",
     "segment_t12n",

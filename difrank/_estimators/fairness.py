@@ -76,5 +76,6 @@ def exposure_fairness_loss(
         groups = as_integers("groups", groups)
         check_shape("groups", groups, scores)
         members = jax.nn.one_hot(groups, check_count("num_groups", num_groups), dtype=gaps.dtype)
-        gaps = (nan_unless(~mask | members.any(-1), gaps)[..., None] * members).sum(-2)
+        is_known = (~mask | members.any(-1)).all(-1, keepdims=True)
+        gaps = nan_unless(is_known, (gaps[..., None] * members).sum(-2))
     return safe_reduce((gaps**2).sum(-1), mask.any(-1), reduce_fn)
