@@ -1,6 +1,5 @@
 """Counts the items ahead of each item. Every rank in the library comes from this count."""
 
-import functools
 from collections.abc import Sequence
 
 import jax
@@ -9,12 +8,12 @@ from jax import Array
 
 from difrank._arrays.indexing import gather
 from difrank._arrays.pairs import sum_over_partners
+from difrank._arrays.top import top_k
 
 # XLA's CPU sort is so slow that comparing all pairs wins up to this many items.
 MAX_ITEMS_TO_COMPARE = 256
-# Peeling off one leader costs about as much as comparing with this many partners.
-PARTNERS_PER_PEEL = 8
-MAX_LEADERS_TO_PEEL = 32
+# On lists this short it also beats `top_k`.
+MIN_ITEMS_TO_SELECT = 32
 
 
 def descending_key(values: Array, mask: Array) -> Array:
@@ -26,39 +25,35 @@ def descending_key(values: Array, mask: Array) -> Array:
     return jnp.where(mask, jnp.where(jnp.isnan(values), last - 1, key), last)
 
 
-@functools.partial(jax.jit, static_argnames="limit")
-def count_ahead(keys: Sequence[Array], limit: int | None = None) -> Array:
-    """How many items of the row have smaller integer keys, compared in dictionary order.
-
-    A count of `limit` or more may come back as any number from `limit` up to the true one.
-    """
-    items = keys[0].shape[-1]
-    few = min(MAX_LEADERS_TO_PEEL, items // PARTNERS_PER_PEEL)
-    if len(keys) == 1 and limit is not None and limit <= few:
-        return _peel_leaders(keys[0], limit)
-    if items <= MAX_ITEMS_TO_COMPARE:
-        return sum_over_partners(lambda own, other: _precedes(other, own).astype("int32"), keys)
+@jax.jit
+def count_ahead(keys: Sequence[Array]) -> Array:
+    """How many items of the row have smaller integer keys, compared in dictionary order."""
+    if keys[0].shape[-1] <= MAX_ITEMS_TO_COMPARE:
+        return _compare(keys, keys)
     return _search_sorted(keys)
+
+
+def count_leaders_ahead(values: Array, mask: Array, leaders: int) -> Array:
+    """How many real items have a higher value. A count past `leaders` may stop short at it."""
+    items = values.shape[-1]
+    are_few = items > MIN_ITEMS_TO_SELECT and leaders <= min(items // 4, MAX_ITEMS_TO_COMPARE)
+    # Inside `shard_map`, XLA aborts on a barrier around both results of `lax.top_k`.
+    if not are_few or jax.typeof(values).sharding.mesh.manual_axes:
+        return count_ahead([descending_key(values, mask)])
+    # Here -inf stands for a masked slot, so a real one moves just above it.
+    values = jnp.where(mask, jnp.maximum(values, jnp.finfo(values.dtype).min), -jnp.inf)
+    best, _ = top_k(values, leaders)
+    return _compare([descending_key(values, mask)], [descending_key(best, ~jnp.isneginf(best))])
+
+
+def _compare(keys: Sequence[Array], rivals: Sequence[Array]) -> Array:
+    return sum_over_partners(lambda own, rival: _precedes(rival, own).astype("int32"), keys, rivals)
 
 
 def _precedes(first: Sequence[Array], second: Sequence[Array]) -> Array:
     if len(first) == 1:
         return first[0] < second[0]
     return (first[0] < second[0]) | ((first[0] == second[0]) & _precedes(first[1:], second[1:]))
-
-
-def _peel_leaders(key: Array, rounds: int) -> Array:
-    """Takes off one group of tied leaders a round. `lax.top_k` would gather a sharded batch."""
-
-    def peel(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        ahead, leader = state
-        behind = key > leader
-        taken = key.shape[-1] - behind.sum(-1, keepdims=True, dtype=jnp.int32)
-        runner_up = jnp.where(behind, key, jnp.iinfo(key.dtype).max).min(-1, keepdims=True)
-        return jnp.where(behind, taken, ahead), runner_up
-
-    start = jnp.zeros_like(key, dtype=jnp.int32), key.min(-1, keepdims=True)
-    return jax.lax.fori_loop(0, rounds, peel, start)[0]
 
 
 def _search_sorted(keys: Sequence[Array]) -> Array:

@@ -10,6 +10,7 @@ from jax import Array
 def item_indices(like: Array) -> Array:
     """0, 1, 2, ... along the last axis of `like`."""
     indices = jax.lax.broadcasted_iota(jnp.int32, like.shape, like.ndim - 1)
+    # The zeros carry over the sharding of `like`.
     return jnp.zeros_like(like, dtype=jnp.int32) + indices
 
 

@@ -126,12 +126,15 @@ class Batch(NamedTuple):
             lists,
         )
 
-    def has_nan(self) -> Array:
-        """Whether each list holds a NaN."""
-        return self.lists.any(
-            jnp.isnan(self.scores) | jnp.isnan(self.labels) | jnp.isnan(self.weights)
-        )
+    @property
+    def is_nan(self) -> Array:
+        """True for an item with a NaN among its inputs."""
+        return jnp.isnan(self.scores) | jnp.isnan(self.labels) | jnp.isnan(self.weights)
 
     def keep_nan(self, values: Array) -> Array:
         """Restores the NaN that comparisons hide, in per-list or per-item values."""
-        return nan_unless(~self.has_nan(), values)
+        return nan_unless(~self.lists.any(self.is_nan), values)
+
+    def total(self, values: Array) -> Array:
+        """Each list's sum with `keep_nan` applied, in a single pass."""
+        return self.lists.total(nan_unless(~self.is_nan, values))

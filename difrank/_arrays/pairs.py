@@ -43,7 +43,8 @@ def sum_over_partners(pair_fn: Callable[[Any, Any], Any], items: Any, partners: 
     def stacked(leaf: Array) -> Array:
         return jnp.moveaxis(leaf[..., last + 1 :].reshape(*leaf.shape[:-1], blocks, BLOCK), -2, 0)
 
-    step = jax.checkpoint(add_block, prevent_cse=False)
+    # The inner checkpoint stops `scan` from hoisting block-sized constants out of the loop.
+    step = jax.checkpoint(jax.checkpoint(add_block, prevent_cse=False), prevent_cse=False)
     return jax.lax.scan(step, total, jax.tree.map(stacked, partners))[0]
 
 
@@ -74,7 +75,7 @@ def _symmetric_sum_jvp(
     return rows.sum(-1) / 2, change.sum(-1)
 
 
-symmetric_sum.defjvp(_symmetric_sum_jvp, symbolic_zeros=True)  # type: ignore[arg-type]
+symmetric_sum.defjvp(_symmetric_sum_jvp, symbolic_zeros=True)
 
 
 def all_pairs(pair_fn: Callable[[Any, Any], Array], items: Any) -> Array:
@@ -97,7 +98,7 @@ def compute_pairs(a: ArrayLike, op: Callable[[Array, Array], Array]) -> Array:
         `[..., n * n]`, with `op(a[i], a[j])` at index `i * n + j`.
 
     Example:
-        >>> import difrank, operator
+        >>> import operator
         >>> difrank.utils.compute_pairs([1, 3], operator.sub).tolist()
         [0, -2, 2, 0]
     """

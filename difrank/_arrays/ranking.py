@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from difrank._arrays.checks import check_count
-from difrank._arrays.counting import count_ahead, descending_key
+from difrank._arrays.counting import count_ahead, count_leaders_ahead, descending_key
 from difrank._arrays.indexing import gather, item_indices, running, scatter
 from difrank._arrays.lists import Lists
 
@@ -30,7 +30,7 @@ class Ranking:
     def __init__(
         self, scores: Array, lists: Lists, key: Array | None = None, topn: int | None = None
     ) -> None:
-        self.lists = lists
+        self._scores, self.lists = scores, lists
         self.dtype = scores.dtype
         items = scores.shape[-1]
         self.topn = items if topn is None else min(items, check_count("topn", topn))
@@ -40,12 +40,13 @@ class Ranking:
             self._keys.insert(0, lists.start)
         if key is not None:
             self._keys.append(jax.random.bits(key, scores.shape, jnp.uint32))
-            self._keys[-1] += jnp.zeros_like(scores, dtype=jnp.uint32)  # Shards as the scores.
 
     @functools.cached_property
     def position(self) -> Array:
         """For each item, the first slot of its group."""
-        return count_ahead(self._keys, limit=self._slots)
+        if len(self._keys) > 1:
+            return count_ahead(self._keys)
+        return count_leaders_ahead(self._scores, self.lists.mask, self.topn)
 
     @functools.cached_property
     def own_position(self) -> Array:

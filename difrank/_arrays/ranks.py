@@ -50,7 +50,6 @@ def ranks(
         key: Breaks ties at random instead.
 
     Example:
-        >>> import difrank
         >>> difrank.utils.ranks([0.1, 0.9, 0.5]).tolist()
         [3, 1, 2]
     """
@@ -69,7 +68,7 @@ def approx_ranks(
 ) -> Array:
     r"""Smooth ranks (Qin, Liu and Li, 2010), in memory linear in the items.
 
-    .. math:: \tilde r_i = 1 + \sum_{j \ne i} \operatorname{step}(s_j - s_i)
+    $$\tilde r_i = 1 + \sum_{j \ne i} \operatorname{step}(s_j - s_i)$$
 
     Args:
         scores: `[..., items]`.
@@ -79,7 +78,6 @@ def approx_ranks(
         step_fn: An elementwise stand-in for the unit step.
 
     Example:
-        >>> import difrank
         >>> [round(r, 3) for r in difrank.utils.approx_ranks([0.0, 2.0, 1.0]).tolist()]
         [2.612, 1.388, 2.0]
     """
@@ -113,7 +111,6 @@ def cutoff(
         segments: Integer ids that split a row into independent lists.
 
     Example:
-        >>> import difrank
         >>> difrank.utils.cutoff([5.0, 1.0, 3.0, 3.0], 2).tolist()
         [1.0, 0.0, 0.5, 0.5]
     """
@@ -137,7 +134,7 @@ def approx_cutoff(
 ) -> Array:
     r"""A smooth indicator of the `n` largest values of each list.
 
-    .. math:: \operatorname{step}\big(a_i - (a_{(n)} + a_{(n+1)}) / 2\big)
+    $$\operatorname{step}\big(a_i - (a_{(n)} + a_{(n+1)}) / 2\big)$$
 
     No gradient flows through the threshold. A list of `n` items or fewer is kept whole.
 
@@ -149,7 +146,6 @@ def approx_cutoff(
         step_fn: An elementwise stand-in for the unit step.
 
     Example:
-        >>> import difrank
         >>> [round(c, 3) for c in difrank.utils.approx_cutoff([0.0, 2.0, 1.0], 1).tolist()]
         [0.182, 0.622, 0.378]
     """
@@ -189,7 +185,6 @@ def normalize_probabilities(
         axis: The axis of the items.
 
     Example:
-        >>> import difrank
         >>> difrank.utils.normalize_probabilities([[1.0, 3.0], [0.0, 0.0]]).tolist()
         [[0.25, 0.75], [0.5, 0.5]]
     """

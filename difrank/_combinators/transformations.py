@@ -21,8 +21,8 @@ from difrank._arrays.checks import (
 )
 from difrank._arrays.lists import Lists
 from difrank._arrays.logistic import HUGE, finite
-from difrank._arrays.protocols import LossFn, MetricFn
-from difrank._arrays.ranks import StepFn, approx_cutoff, approx_ranks
+from difrank._arrays.protocols import CutoffFn, LossFn, MetricFn, RankFn
+from difrank._arrays.ranks import approx_cutoff, approx_ranks
 
 
 def _accepts(function: LossFn, keyword: str) -> bool:
@@ -58,11 +58,8 @@ def _expand_per_item(
     return expanded("labels", labels), {name: expanded(name, x) for name, x in options.items()}
 
 
-def _relaxed(metric_fn: MetricFn, prefix: str, rank_step: StepFn, cutoff_step: StepFn) -> LossFn:
-    stand_ins = {
-        "rank_fn": functools.partial(approx_ranks, step_fn=rank_step),
-        "cutoff_fn": functools.partial(approx_cutoff, step_fn=cutoff_step),
-    }
+def _relaxed(metric_fn: MetricFn, prefix: str, rank_fn: RankFn, cutoff_fn: CutoffFn) -> LossFn:
+    stand_ins = {"rank_fn": rank_fn, "cutoff_fn": cutoff_fn}
     named = inspect.signature(metric_fn).parameters
     # A metric that names neither may still pass both on through **kwargs.
     relaxed = {name: fn for name, fn in stand_ins.items() if name in named} or stand_ins
@@ -80,24 +77,28 @@ def _relaxed(metric_fn: MetricFn, prefix: str, rank_step: StepFn, cutoff_step: S
 def approx_t12n(metric_fn: MetricFn, temperature: ArrayLike = 1.0) -> LossFn:
     r"""Turns a metric into a loss: its negative, with sigmoid ranks (Qin, Liu and Li, 2010).
 
-    .. math:: \tilde r_i = 1 + \sum_{j \ne i} \sigma\big((s_j - s_i) / \tau\big)
+    $$\tilde r_i = 1 + \sum_{j \ne i} \sigma\big((s_j - s_i) / \tau\big)$$
 
     Args:
         metric_fn: A metric that takes `rank_fn` or `cutoff_fn`.
         temperature: A positive scalar. Lower is closer to the metric, with a spikier gradient.
 
     Example:
-        >>> import difrank
         >>> approx_ndcg = difrank.approx_t12n(difrank.ndcg_metric)
         >>> round(float(approx_ndcg([0.0, 1.0, 3.0, 2.0], [0, 0, 1, 2])), 4)
         -0.7179
     """
     check_positive("temperature", temperature)
 
-    def step(x: Array) -> Array:
-        return jax.nn.sigmoid(x / positive_scalar(temperature, x))
+    def tempered(relaxation: Callable[..., Array]) -> Callable[..., Array]:
+        def apply(values: Array, **options: Any) -> Array:
+            is_infinite = jnp.isinf(values)
+            cooled = jnp.where(is_infinite, 0, values) / positive_scalar(temperature, values)
+            return relaxation(jnp.where(is_infinite, values, cooled), **options)
 
-    return _relaxed(metric_fn, "approx", step, step)
+        return apply
+
+    return _relaxed(metric_fn, "approx", tempered(approx_ranks), tempered(approx_cutoff))
 
 
 def _hinge_above_step(x: Array) -> Array:
@@ -111,7 +112,7 @@ def _hinge_below_step(x: Array) -> Array:
 def bound_t12n(metric_fn: MetricFn) -> LossFn:
     r"""Turns a metric into a loss: its negative, with hinges that overstate every rank.
 
-    .. math:: \tilde r_i = 1 + \sum_{j \ne i} \max(0, 1 + s_j - s_i) \ge r_i
+    $$\tilde r_i = 1 + \sum_{j \ne i} \max(0, 1 + s_j - s_i) \ge r_i$$
 
     So for DCG, NDCG and MRR it is minus a lower bound on the metric (Agarwal et al., 2019).
 
@@ -119,11 +120,12 @@ def bound_t12n(metric_fn: MetricFn) -> LossFn:
         metric_fn: A metric that takes `rank_fn` or `cutoff_fn`.
 
     Example:
-        >>> import difrank
         >>> round(float(difrank.bound_t12n(difrank.mrr_metric)([0.0, 1.0, 3.0], [0, 1, 0])), 4)
         -0.25
     """
-    return _relaxed(metric_fn, "bounded", _hinge_above_step, _hinge_below_step)
+    rank_fn = functools.partial(approx_ranks, step_fn=_hinge_above_step)
+    cutoff_fn = functools.partial(approx_cutoff, step_fn=_hinge_below_step)
+    return _relaxed(metric_fn, "bounded", rank_fn, cutoff_fn)
 
 
 def gumbel_t12n(
@@ -135,7 +137,7 @@ def gumbel_t12n(
 ) -> LossFn:
     r"""Evaluates a loss or metric on scores with Gumbel noise (Bruch et al., 2020).
 
-    .. math:: f(s + \beta g, y), \qquad g_i \sim \operatorname{Gumbel}(0, 1)
+    $$f(s + \beta g, y), \qquad g_i \sim \operatorname{Gumbel}(0, 1)$$
 
     The result requires a `key`, and adds a leading axis of samples before reducing. Its gradient
     follows the sample path, so for a hard metric it is zero: use `score_function` there.
@@ -147,7 +149,6 @@ def gumbel_t12n(
         smoothing_factor: If given, noisy scores become `log(softmax(row) + smoothing_factor)`.
 
     Example:
-        >>> import difrank, jax
         >>> noisy_mrr = difrank.gumbel_t12n(difrank.mrr_metric, samples=4000)
         >>> round(float(noisy_mrr([0.4, 0.0], [1, 0], key=jax.random.key(0))), 1)
         0.8
@@ -185,7 +186,6 @@ def segment_t12n(loss_or_metric_fn: LossFn) -> LossFn:
         loss_or_metric_fn: A function that leaves fully masked lists out of its reduction.
 
     Example:
-        >>> import difrank
         >>> def mrr(scores, labels, *, where=None):
         ...     return difrank.mrr_metric(scores, labels, where=where)
         >>> float(difrank.segment_t12n(mrr)([2, 1, 2, 1], [1, 0, 0, 1], segments=[7, 7, 3, 3]))

@@ -107,12 +107,11 @@ def labeldiff_lambdaweight(
 ) -> Array:
     """Weighs a pair by the gap between its labels.
 
-    .. math:: |y_i - y_j|
+    $$|y_i - y_j|$$
 
     Arguments and result are as in `dcg_lambdaweight`; `weights` has no effect.
 
     Example:
-        >>> import difrank
         >>> difrank.labeldiff_lambdaweight([0.5, 0.1], [0, 2]).tolist()
         [0.0, 2.0, 2.0, 0.0]
     """
@@ -135,7 +134,7 @@ def dcg_lambdaweight(
 ) -> Array:
     r"""Weighs a pair by the change in DCG if it swapped places (Burges, Ragno and Le, 2006).
 
-    .. math:: n \, |G_i - G_j| \, |D_i - D_j|
+    $$n \, |G_i - G_j| \, |D_i - D_j|$$
 
     G is the weighted gain, D the discount (0 past `topn`) and n the number of real items in the
     row. Tied scores share their mean discount, so a tied pair has no weight: do not start
@@ -148,7 +147,6 @@ def dcg_lambdaweight(
         `[..., items * items]`, zero for a pair that is masked or spans two segments.
 
     Example:
-        >>> import difrank
         >>> [round(w, 3) for w in difrank.dcg_lambdaweight([0.5, 0.1], [0, 1]).tolist()]
         [0.0, 0.738, 0.738, 0.0]
     """
@@ -172,7 +170,7 @@ def dcg2_lambdaweight(
 ) -> Array:
     r"""The NDCG-Loss2 weight of LambdaLoss (Wang et al., 2018; Jagerman et al., 2022).
 
-    .. math:: n \, |G_i - G_j| \, \big|D(|r_i - r_j|) - D(|r_i - r_j| + 1)\big|
+    $$n \, |G_i - G_j| \, \big|D(|r_i - r_j|) - D(|r_i - r_j| + 1)\big|$$
 
     A pair whose lower item is past `topn`, at rank r, is divided by `1 - D(r)`. Tied scores share
     their mean rank, and a tied pair has no weight. Other arguments and the result are as in
@@ -182,7 +180,6 @@ def dcg2_lambdaweight(
         light_discount: Use `D(|r_i - r_j|)` itself in place of its fall.
 
     Example:
-        >>> import difrank
         >>> [round(w, 3) for w in difrank.dcg2_lambdaweight([0.5, 0.1], [0, 2]).tolist()]
         [0.0, 2.214, 2.214, 0.0]
     """

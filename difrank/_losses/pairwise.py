@@ -125,7 +125,6 @@ def pairwise_loss(
             to the pairs' losses and a mask of the pairs that count.
 
     Example:
-        >>> import difrank, jax.numpy as jnp
         >>> exponential = lambda margin, gap: (jnp.exp(-margin), gap > 0)
         >>> round(float(difrank.utils.pairwise_loss([1, 0], [1, 0], pair_loss_fn=exponential)), 4)
         0.3679
@@ -145,9 +144,9 @@ def pairwise_logistic_loss(
     lambdaweight_fn: LambdaweightFn | None = None,
     reduce_fn: ReduceFn | None = jnp.mean,
 ) -> Array:
-    r"""The RankNet loss (Burges et al., 2005), over pairs with :math:`y_i > y_j`.
+    r"""The RankNet loss (Burges et al., 2005), over pairs with $y_i > y_j$.
 
-    .. math:: w_i \log\big(1 + e^{-(s_i - s_j)}\big)
+    $$w_i \log\big(1 + e^{-(s_i - s_j)}\big)$$
 
     Memory is linear in the items, unless `reduce_fn` is not a sum or mean, or `lambdaweight_fn`
     is not one of the library's (or a `functools.partial` of one).
@@ -163,7 +162,6 @@ def pairwise_logistic_loss(
             `[..., items * items]`, zero for pairs that do not count.
 
     Example:
-        >>> import difrank
         >>> round(float(difrank.pairwise_logistic_loss([2.0, 1.0, 0.0], [1, 0, 0])), 4)
         0.2201
     """
@@ -182,14 +180,13 @@ def pairwise_hinge_loss(
     lambdaweight_fn: LambdaweightFn | None = None,
     reduce_fn: ReduceFn | None = jnp.mean,
 ) -> Array:
-    r"""The ranking SVM loss (Joachims, 2002), over pairs with :math:`y_i > y_j`.
+    r"""The ranking SVM loss (Joachims, 2002), over pairs with $y_i > y_j$.
 
-    .. math:: w_i \max\big(0, 1 - (s_i - s_j)\big)
+    $$w_i \max\big(0, 1 - (s_i - s_j)\big)$$
 
     Arguments are as in `pairwise_logistic_loss`.
 
     Example:
-        >>> import difrank
         >>> float(difrank.pairwise_hinge_loss([0.5, 1.0, 0.0], [1, 0, 0]))
         1.0
     """
@@ -210,14 +207,13 @@ def pairwise_soft_zero_one_loss(
     lambdaweight_fn: LambdaweightFn | None = None,
     reduce_fn: ReduceFn | None = jnp.mean,
 ) -> Array:
-    r"""A smooth count of misordered pairs, over pairs with :math:`y_i > y_j`.
+    r"""A smooth count of misordered pairs, over pairs with $y_i > y_j$.
 
-    .. math:: w_i \, \sigma\big(-(s_i - s_j)\big)
+    $$w_i \, \sigma\big(-(s_i - s_j)\big)$$
 
     Arguments are as in `pairwise_logistic_loss`.
 
     Example:
-        >>> import difrank
         >>> round(float(difrank.pairwise_soft_zero_one_loss([2.0, 1.0, 0.0], [1, 0, 0])), 4)
         0.1941
     """
@@ -240,10 +236,9 @@ def pairwise_qr_loss(
     lambdaweight_fn: LambdaweightFn | None = None,
     reduce_fn: ReduceFn | None = jnp.mean,
 ) -> Array:
-    r"""Quantile regression on differences, over pairs with :math:`y_i > y_j`.
+    r"""Quantile regression on differences, over pairs with $y_i > y_j$.
 
-    .. math:: w_i \big(\tau \max(0, e) + (1 - \tau) \max(0, -e)\big),
-        \qquad e = (y_i - y_j) - (s_i - s_j)
+    $$w_i \big(\tau \max(0, e) + (1 - \tau) \max(0, -e)\big), \qquad e = (y_i - y_j) - (s_i - s_j)$$
 
     Other arguments are as in `pairwise_logistic_loss`.
 
@@ -252,7 +247,6 @@ def pairwise_qr_loss(
         squared: Square both maxima, which gives expectile regression.
 
     Example:
-        >>> import difrank
         >>> float(difrank.pairwise_qr_loss([0.5, 0.0], [2, 0], tau=0.25))
         0.375
     """
@@ -281,13 +275,12 @@ def pairwise_mse_loss(
 ) -> Array:
     r"""Squared error on differences, over all ordered pairs, an item with itself included.
 
-    .. math:: w_i \big((s_i - s_j) - (y_i - y_j)\big)^2
+    $$w_i \big((s_i - s_j) - (y_i - y_j)\big)^2$$
 
     Without `lambdaweight_fn`, a sum or mean takes linear time; with one, all pairs are stored.
     Arguments are as in `pairwise_logistic_loss`.
 
     Example:
-        >>> import difrank
         >>> float(difrank.pairwise_mse_loss([0.0, 0.0], [2, 0]))
         2.0
     """

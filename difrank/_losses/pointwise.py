@@ -23,7 +23,7 @@ def pointwise_sigmoid_loss(
 ) -> Array:
     r"""Binary cross-entropy (BCE) on logits.
 
-    .. math:: -w_i \big(y_i \log \sigma(s_i) + (1 - y_i) \log \sigma(-s_i)\big)
+    $$-w_i \big(y_i \log \sigma(s_i) + (1 - y_i) \log \sigma(-s_i)\big)$$
 
     Args:
         scores: Logits, `[..., items]`.
@@ -34,7 +34,6 @@ def pointwise_sigmoid_loss(
         reduce_fn: Reduces over real items. None gives `[..., items]`.
 
     Example:
-        >>> import difrank
         >>> round(float(difrank.pointwise_sigmoid_loss([2.0, 0.0], [1, 0])), 4)
         0.41
     """
@@ -55,12 +54,11 @@ def pointwise_mse_loss(
 ) -> Array:
     r"""Squared error.
 
-    .. math:: w_i (s_i - y_i)^2
+    $$w_i (s_i - y_i)^2$$
 
     Arguments are as in `pointwise_sigmoid_loss`, but labels are not clipped.
 
     Example:
-        >>> import difrank
         >>> float(difrank.pointwise_mse_loss([0.5, 2.0], [1, 0]))
         2.125
     """
@@ -81,34 +79,33 @@ def ordinal_loss(
 ) -> Array:
     r"""One binary task per grade: is the label at least 1, at least 2, and so on?
 
-    .. math:: w_i \sum_{g=1}^{G} \operatorname{BCE}(l_{ig}, [y_i \ge g])
+    $$w_i \sum_{g=1}^{G} \operatorname{BCE}(l_{ig}, [y_i \ge g])$$
 
     The model gives a logit per grade (Frank and Hall, 2001), and items are then ranked by the
     expected label, `sigmoid(scores).sum(-1)`. Or it gives one score per item, and
-    :math:`l_{ig} = s_i - \theta_g` (Rennie and Srebro, 2005).
+    $l_{ig} = s_i - \theta_g$ (Rennie and Srebro, 2005).
 
     Args:
         scores: `[..., items, grades]`, or `[..., items]` with `thresholds`.
         labels: `[..., items]`, clipped to `[0, grades]`. A fraction counts in part.
-        thresholds: The rising :math:`\theta_g`, `[grades]`. They may be learned.
+        thresholds: The rising $\theta_g$, `[grades]`. They may be learned.
         where: True for real items.
         weights: A multiplier for each item.
         reduce_fn: Reduces over real items. None gives `[..., items]`.
 
     Example:
-        >>> import difrank
         >>> round(float(difrank.ordinal_loss([2.0, 0.0], [2, 0], thresholds=[0.5, 1.5])), 4)
         0.6755
     """
-    logits = as_lists(scores)
+    logits, labels = as_lists(scores), as_array("labels", labels)
     if thresholds is not None:
         cuts = as_float("thresholds", thresholds).astype(logits.dtype)
         if cuts.ndim != 1 or cuts.size == 0:
             raise ValueError(f"thresholds has shape {cuts.shape}; expected [grades]")
         logits = logits[..., None] - jnp.expand_dims(cuts, range(logits.ndim))
-    elif logits.ndim != as_array("labels", labels).ndim + 1:
+    elif logits.ndim != labels.ndim + 1:
         raise ValueError(
-            f"scores has shape {logits.shape} and labels {jnp.shape(labels)}; expected a last axis"
+            f"scores has shape {logits.shape} and labels {labels.shape}; expected a last axis"
             " of grades on scores, or thresholds"
         )
     batch = Batch.of(logits[..., 0], labels, where, weights=weights)

@@ -65,7 +65,7 @@ def listmle_loss(
 ) -> Array:
     r"""The negative Plackett-Luce log-likelihood of the order of the labels (Xia et al., 2008).
 
-    .. math:: -\sum_i \log \frac{e^{s_i}}{\sum_{j: y_j \le y_i} e^{s_j}}
+    $$-\sum_i \log \frac{e^{s_i}}{\sum_{j: y_j \le y_i} e^{s_j}}$$
 
     Tied labels share one denominator (Breslow's rule). Other arguments are as in `softmax_loss`.
 
@@ -73,13 +73,12 @@ def listmle_loss(
         key: Puts tied labels in a random order instead.
 
     Example:
-        >>> import difrank
         >>> round(float(difrank.listmle_loss([0.2, -0.4, -1.0], [2, 1, 0])), 4)
         1.0527
     """
     batch = Batch.of(scores, labels, where, segments)
-    losses = batch.lists.total(_log_rival_odds(batch, key, with_equals=True))
-    return batch.lists.reduce(batch.keep_nan(losses), reduce_fn)
+    losses = batch.total(_log_rival_odds(batch, key, with_equals=True))
+    return batch.lists.reduce(losses, reduce_fn)
 
 
 @compiled("gain_fn", "reduce_fn")
@@ -95,8 +94,8 @@ def unique_softmax_loss(
 ) -> Array:
     r"""A softmax loss of each item against those labelled strictly lower (Zhu and Klabjan, 2020).
 
-    .. math:: -\sum_i w_i \operatorname{gain}(y_i)
-        \log \frac{e^{s_i}}{e^{s_i} + \sum_{j: y_j < y_i} e^{s_j}}
+    $$-\sum_i w_i \operatorname{gain}(y_i) \log \frac{e^{s_i}}{e^{s_i} + \sum_{j: y_j < y_i}
+    e^{s_j}}$$
 
     Other arguments are as in `softmax_loss`.
 
@@ -104,11 +103,10 @@ def unique_softmax_loss(
         gain_fn: Turns labels into gains: `2**label - 1` by default, and 1 with None.
 
     Example:
-        >>> import difrank
         >>> round(float(difrank.unique_softmax_loss([2.0, 1.0, 0.0], [1, 1, 0])), 4)
         0.4402
     """
     batch = Batch.of(scores, labels, where, segments, weights)
     gains = weighted_gains(batch, gain_fn or jnp.ones_like)
     terms = softplus(_log_rival_odds(batch, None, with_equals=False))
-    return batch.lists.reduce(batch.keep_nan(batch.lists.total(weigh(terms, gains))), reduce_fn)
+    return batch.lists.reduce(batch.total(weigh(terms, gains)), reduce_fn)

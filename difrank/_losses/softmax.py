@@ -43,7 +43,7 @@ def softmax_loss(
 ) -> Array:
     r"""Cross-entropy between the labels and the softmax of the scores (Cao et al., 2007).
 
-    .. math:: -\sum_i w_i y_i \log \frac{e^{s_i}}{\sum_j e^{s_j}}
+    $$-\sum_i w_i y_i \log \frac{e^{s_i}}{\sum_j e^{s_j}}$$
 
     Args:
         scores: `[..., items]`.
@@ -57,7 +57,6 @@ def softmax_loss(
             each value at its segment's first real item.
 
     Example:
-        >>> import difrank
         >>> round(float(difrank.softmax_loss([2.0, 1.0, 0.0], [1, 0, 0])), 4)
         0.4076
     """
@@ -84,8 +83,8 @@ def poly1_softmax_loss(
 ) -> Array:
     r"""The softmax loss with its first polynomial term reweighted (Leng et al., 2022).
 
-    .. math:: \ell_\text{softmax} + \epsilon \Big(1 - \sum_i \frac{w_i y_i}{\sum_j w_j y_j}
-        \operatorname{softmax}(s)_i\Big)
+    $$\ell_\text{softmax} + \epsilon \Big(1 - \sum_i \frac{w_i y_i}{\sum_j w_j y_j}
+    \operatorname{softmax}(s)_i\Big)$$
 
     Labels that are all 0 count as uniform in the second term. Other arguments are as in
     `softmax_loss`.
@@ -94,7 +93,6 @@ def poly1_softmax_loss(
         epsilon: The weight of the second term, a scalar.
 
     Example:
-        >>> import difrank
         >>> round(float(difrank.poly1_softmax_loss([2.0, 1.0, 0.0], [1, 0, 0])), 4)
         0.7424
     """
@@ -122,17 +120,16 @@ def calibrated_softmax_loss(
 ) -> Array:
     r"""The softmax loss with an extra item of score 0, which pins the level (Yan et al., 2022).
 
-    .. math:: -\sum_i w_i y_i s_i + \Big(y_0 + \sum_i w_i y_i\Big) \log\Big(1 + \sum_j e^{s_j}\Big)
+    $$-\sum_i w_i y_i s_i + \Big(y_0 + \sum_i w_i y_i\Big) \log\Big(1 + \sum_j e^{s_j}\Big)$$
 
-    At the optimum, :math:`y_0 e^{s_i}` is the expected label. So the scores are log rates, not
+    At the optimum, $y_0 e^{s_i}$ is the expected label. So the scores are log rates, not
     logits: to calibrate a sigmoid head, pass `jax.nn.log_sigmoid(logits)`. Other arguments are as
     in `softmax_loss`.
 
     Args:
-        virtual_label: The extra item's label :math:`y_0`, a positive scalar.
+        virtual_label: The extra item's label $y_0$, a positive scalar.
 
     Example:
-        >>> import difrank
         >>> round(float(difrank.calibrated_softmax_loss([0.0, -1.0], [1, 0])), 4)
         1.724
     """
@@ -161,18 +158,17 @@ def regression_compatible_loss(
 ) -> Array:
     r"""BCE plus a listwise term that has the same optimum (Bai et al., 2023).
 
-    .. math:: \sum_i w_i \operatorname{BCE}(s_i, y_i)
-        - \lambda \sum_i w_i y_i \log \frac{\sigma(s_i)}{\sum_j \sigma(s_j)}
+    $$\sum_i w_i \operatorname{BCE}(s_i, y_i) - \lambda \sum_i w_i y_i \log
+    \frac{\sigma(s_i)}{\sum_j \sigma(s_j)}$$
 
     The scores are logits and the labels are clipped to [0, 1]. The listwise term is not divided by
     the list's total label, as that would move its optimum off the true probabilities when labels
     are random. Other arguments are as in `softmax_loss`.
 
     Args:
-        ranking_weight: :math:`\lambda`, a positive scalar.
+        ranking_weight: $\lambda$, a positive scalar.
 
     Example:
-        >>> import difrank
         >>> round(float(difrank.regression_compatible_loss([0.0, 0.0], [1, 0])), 4)
         2.0794
     """

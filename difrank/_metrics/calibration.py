@@ -27,7 +27,7 @@ def normalized_cross_entropy_metric(
 ) -> Array:
     r"""Cross-entropy relative to always predicting the overall rate (He et al., 2014).
 
-    .. math:: \overline{\operatorname{BCE}(l, y)} \,/\, H(\bar y)
+    $$\overline{\operatorname{BCE}(l, y)} \,/\, H(\bar y)$$
 
     Lower is better, and 1 is no better than that constant. It is not finite when the labels are
     all 0 or all 1, as the constant is then perfect.
@@ -40,7 +40,6 @@ def normalized_cross_entropy_metric(
         axis_name: Inside `jax.shard_map`, the mesh axis to pool over.
 
     Example:
-        >>> import difrank
         >>> round(float(difrank.normalized_cross_entropy_metric([1.0, -1.0], [1, 0])), 4)
         0.4519
     """
@@ -63,13 +62,12 @@ def calibration_ratio_metric(
 ) -> Array:
     r"""Predicted positives over observed positives: 1 when the overall level is right.
 
-    .. math:: \sum_i w_i \sigma(l_i) \Big/ \sum_i w_i y_i
+    $$\sum_i w_i \sigma(l_i) \Big/ \sum_i w_i y_i$$
 
     It is not finite when there is no positive. Arguments are as in
     `normalized_cross_entropy_metric`.
 
     Example:
-        >>> import difrank
         >>> float(difrank.calibration_ratio_metric([0.0, 0.0, 0.0, 0.0], [1, 0, 0, 0]))
         2.0
     """

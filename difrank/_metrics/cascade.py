@@ -1,21 +1,27 @@
 """Metrics of a user who reads down the list and stops once satisfied: MRR, hit rate and ERR."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from difrank._arrays.checks import ArrayLike, check_count, is_concrete, nan_unless
 from difrank._arrays.compiled import compiled
 from difrank._arrays.indexing import gather, scatter
 from difrank._arrays.lists import Batch
+from difrank._arrays.logistic import clip_labels
 from difrank._arrays.protocols import CutoffFn, RankFn
 from difrank._arrays.ranking import Ranking
 from difrank._arrays.ranks import cutoff, ranks
 from difrank._arrays.reductions import ReduceFn, divide_or_zero
 from difrank._metrics.dcg import exponential_gain
 from difrank._metrics.retrieval import Retrieval, reduce_metric
+
+# The top grade on the usual five-grade scale.
+MAX_LABEL = 4
 
 
 @compiled("topn", "rank_fn", "cutoff_fn", "require_relevant", "reduce_fn")
@@ -34,17 +40,16 @@ def mrr_metric(
 ) -> Array:
     r"""The reciprocal rank of the first relevant item, one with a label of at least 1.
 
-    .. math:: \max_i \, [y_i \ge 1] [r_i \le k] / r_i
+    $$\max_i \, [y_i \ge 1] [r_i \le k] / r_i$$
 
     Arguments and ties are as in `dcg_metric`.
 
     Example:
-        >>> import difrank
         >>> float(difrank.mrr_metric([0.9, 0.5, 0.1], [0, 1, 1]))
         0.5
     """
     top = Retrieval(Batch.of(scores, labels, where, segments), topn, key, rank_fn, cutoff_fn)
-    values = _discount_of_first_hit(top, jnp.reciprocal)
+    values = top.batch.keep_nan(_discount_of_first_hit(top, jnp.reciprocal))
     return reduce_metric(top.batch, values, top.relevant, require_relevant, reduce_fn)
 
 
@@ -64,20 +69,29 @@ def hit_rate_metric(
 ) -> Array:
     r"""Whether any shown item is relevant, that is, has a label of at least 1.
 
-    .. math:: \max_i \, [y_i \ge 1] [r_i \le k]
+    $$\max_i \, [y_i \ge 1] [r_i \le k]$$
 
     Arguments and ties are as in `dcg_metric`.
 
     Example:
-        >>> import difrank
         >>> float(difrank.hit_rate_metric([[2, 1, 0], [2, 1, 0]], [[0, 1, 0], [0, 0, 1]], topn=2))
         0.5
     """
     top = Retrieval(Batch.of(scores, labels, where, segments), topn, key, rank_fn, cutoff_fn)
-    values = _discount_of_first_hit(top, jnp.ones_like)
+    values = top.batch.keep_nan(_discount_of_first_hit(top, jnp.ones_like))
     return reduce_metric(top.batch, values, top.relevant, require_relevant, reduce_fn)
 
 
+def _check_grades(
+    labels: ArrayLike, where: ArrayLike | None = None, max_label: int = MAX_LABEL, **_: Any
+) -> None:
+    if is_concrete(labels, where):
+        real = np.asarray(labels)[np.asarray(True if where is None else where, bool)]
+        if (real > max_label).any():
+            raise ValueError(f"labels reach {np.nanmax(real)}; expected at most {max_label=}")
+
+
+@compiled("topn", "max_label", "require_relevant", "reduce_fn", check_values=_check_grades)
 def err_metric(
     scores: ArrayLike,
     labels: ArrayLike,
@@ -86,14 +100,14 @@ def err_metric(
     segments: ArrayLike | None = None,
     topn: int | None = None,
     key: Array | None = None,
-    max_label: int = 4,
+    max_label: int = MAX_LABEL,
     require_relevant: bool = False,
     reduce_fn: ReduceFn | None = jnp.mean,
 ) -> Array:
     r"""Expected reciprocal rank (Chapelle, Metzler, Zhang and Grinspan, 2009).
 
-    .. math:: \sum_i \frac{[r_i \le k]}{r_i} R_i \prod_{j: r_j < r_i} (1 - R_j),
-        \qquad R_i = (2^{y_i} - 1) / 2^{y_\max}
+    $$\sum_i \frac{[r_i \le k]}{r_i} R_i \prod_{j: r_j < r_i} (1 - R_j), \qquad R_i = (2^{y_i} - 1)
+    / 2^{y_\max}$$
 
     Other arguments and ties are as in `dcg_metric`.
 
@@ -102,27 +116,16 @@ def err_metric(
             `jit`.
 
     Example:
-        >>> import difrank
         >>> round(float(difrank.err_metric([0.9, 0.5], [1, 2], max_label=2)), 4)
         0.5312
     """
     check_count("max_label", max_label)
-    batch = Batch.of(scores, labels, where, segments)
-    too_high = batch.labels > max_label
-    if is_concrete(too_high) and too_high.any():
-        raise ValueError(f"labels reach {batch.labels.max()}; expected at most {max_label=}")
-    batch = jax.lax.stop_gradient(batch._replace(labels=nan_unless(~too_high, batch.labels)))
-    values = _expected_reciprocal_rank(batch, key, topn=topn, max_label=max_label)
-    return reduce_metric(batch, values, batch.labels, require_relevant, reduce_fn)
-
-
-@compiled("topn", "max_label")
-def _expected_reciprocal_rank(
-    batch: Batch, key: Array | None, *, topn: int | None, max_label: int
-) -> Array:
+    batch = jax.lax.stop_gradient(Batch.of(scores, labels, where, segments))
+    batch = batch._replace(labels=nan_unless(batch.labels <= max_label, batch.labels))
     top = Retrieval(batch, topn, key)
-    satisfies = jnp.where(top.showable, exponential_gain(batch.labels, max_label), 0)
-    return _discount_at_stop(top.ranking, _stop_chances(top.ranking, satisfies), jnp.reciprocal)
+    satisfies = jnp.where(top.showable, exponential_gain(clip_labels(batch.labels), max_label), 0)
+    values = _discount_at_stop(top.ranking, _stop_chances(top.ranking, satisfies), jnp.reciprocal)
+    return reduce_metric(batch, batch.keep_nan(values), batch.labels, require_relevant, reduce_fn)
 
 
 def _discount_of_first_hit(top: Retrieval, discount_fn: Callable[[Array], Array]) -> Array:

@@ -14,8 +14,8 @@ from difrank._arrays.logistic import clip_labels, weigh
 from difrank._arrays.protocols import CutoffFn, RankFn
 from difrank._arrays.ranking import Ranking
 from difrank._arrays.ranks import cutoff, ranks
-from difrank._arrays.reductions import ReduceFn, divide_or_zero
-from difrank._metrics.retrieval import Retrieval, reduce_metric
+from difrank._arrays.reductions import ReduceFn
+from difrank._metrics.retrieval import Retrieval, ratio, reduce_metric
 
 
 def exponential_gain(labels: Array, shift: Array | float = 0) -> Array:
@@ -68,9 +68,9 @@ def dcg_metric(
 ) -> Array:
     r"""Discounted cumulative gain (Järvelin and Kekäläinen, 2002).
 
-    .. math:: \sum_i w_i \operatorname{gain}(y_i) \operatorname{discount}(r_i) [r_i \le k]
+    $$\sum_i w_i \operatorname{gain}(y_i) \operatorname{discount}(r_i) [r_i \le k]$$
 
-    Here :math:`r_i` is the rank by falling score. Like every ranking metric, it is the exact
+    Here $r_i$ is the rank by falling score. Like every ranking metric, it is the exact
     mean over all orders of tied scores, and NaN for a list that holds a NaN.
 
     Args:
@@ -78,7 +78,7 @@ def dcg_metric(
         labels: Relevance, shaped as `scores`. A negative label counts as 0.
         where: True for real items. A list with none is left out of the reduction.
         segments: Integer ids that split a row into independent lists.
-        topn: The cut-off :math:`k`; None keeps the whole list.
+        topn: The cut-off $k$; None keeps the whole list.
         weights: A multiplier for each item's gain.
         key: Breaks ties at random instead of averaging.
         gain_fn: Turns labels into gains; `2**label - 1` by default.
@@ -90,7 +90,6 @@ def dcg_metric(
             each value at its segment's first real item.
 
     Example:
-        >>> import difrank
         >>> round(float(difrank.dcg_metric([3.0, 2.0, 1.0], [0, 1, 2])), 4)
         2.1309
     """
@@ -98,7 +97,7 @@ def dcg_metric(
         Batch.of(scores, labels, where, segments, weights), topn, key, rank_fn, cutoff_fn
     )
     gains = weighted_gains(top.batch, gain_fn)
-    values = top.lists.total(weigh(top.shown(discount_fn), gains))
+    values = top.batch.total(weigh(top.shown(discount_fn), gains))
     return reduce_metric(top.batch, values, gains, require_relevant, reduce_fn)
 
 
@@ -121,13 +120,12 @@ def ndcg_metric(
 ) -> Array:
     r"""DCG divided by the DCG of the best order, the one by falling weighted gain.
 
-    .. math:: \operatorname{DCG}(s, y) \Big/ \max_{s'} \operatorname{DCG}(s', y)
+    $$\operatorname{DCG}(s, y) \Big/ \max_{s'} \operatorname{DCG}(s', y)$$
 
     The default gain does not overflow, however large the labels. Arguments and ties are as in
     `dcg_metric`.
 
     Example:
-        >>> import difrank
         >>> round(float(difrank.ndcg_metric([3.0, 2.0, 1.0], [0, 1, 2])), 4)
         0.5869
     """
@@ -135,6 +133,6 @@ def ndcg_metric(
         Batch.of(scores, labels, where, segments, weights), topn, key, rank_fn, cutoff_fn
     )
     gains = weighted_gains(top.batch, gain_fn, any_scale=True)
-    dcg = top.lists.total(top.shown(discount_fn) * gains)
-    values = divide_or_zero(dcg, ideal_dcg(gains, top.lists, topn, discount_fn))
+    dcg = top.batch.total(top.shown(discount_fn) * gains)
+    values = ratio(dcg, ideal_dcg(gains, top.lists, topn, discount_fn))
     return reduce_metric(top.batch, values, gains, require_relevant, reduce_fn)

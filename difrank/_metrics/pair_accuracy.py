@@ -8,8 +8,8 @@ from difrank._arrays.compiled import compiled
 from difrank._arrays.lists import Batch, Lists, in_same_list
 from difrank._arrays.pairs import Items, sum_over_partners
 from difrank._arrays.ranking import Ranking
-from difrank._arrays.reductions import ReduceFn, divide_or_zero
-from difrank._metrics.retrieval import reduce_metric
+from difrank._arrays.reductions import ReduceFn
+from difrank._metrics.retrieval import ratio, reduce_metric
 
 
 def count_outranking(labels: Array, lists: Lists) -> Array:
@@ -30,14 +30,12 @@ def opa_metric(
 ) -> Array:
     r"""Ordered pair accuracy. With binary labels, it is each list's area under the ROC curve.
 
-    .. math:: \sum_{y_i > y_j} \big([s_i > s_j] + \tfrac12 [s_i = s_j]\big)
-        \Big/ \sum_{y_i > y_j} 1
+    $$\sum_{y_i > y_j} \big([s_i > s_j] + \tfrac12 [s_i = s_j]\big) \Big/ \sum_{y_i > y_j} 1$$
 
     A list whose labels are all equal scores 0, or is skipped with `require_relevant`. Arguments
     are as in `dcg_metric`.
 
     Example:
-        >>> import difrank
         >>> round(float(difrank.opa_metric([3.0, 1.0, 2.0], [2, 1, 0])), 4)
         0.6667
     """
@@ -53,5 +51,5 @@ def opa_metric(
     items = {"score": batch.scores, "label": batch.labels, "list": lists.ids}
     right = sum_over_partners(half_points, items).astype(batch.scores.dtype) / 2
     pairs = count_outranking(batch.labels, lists)
-    values = divide_or_zero(lists.total(right), lists.total(pairs))
+    values = ratio(batch.total(right), lists.total(pairs))
     return reduce_metric(batch, values, pairs, require_relevant, reduce_fn)

@@ -12,7 +12,7 @@ from difrank._arrays.pairs import Items, sum_over_partners
 from difrank._arrays.protocols import CutoffFn, RankFn
 from difrank._arrays.ranks import cutoff, ranks
 from difrank._arrays.reductions import ReduceFn, divide_or_zero
-from difrank._metrics.retrieval import Retrieval, reduce_metric
+from difrank._metrics.retrieval import Retrieval, ratio, reduce_metric
 
 
 @compiled("topn", "rank_fn", "cutoff_fn", "require_relevant", "reduce_fn")
@@ -31,19 +31,18 @@ def precision_metric(
 ) -> Array:
     r"""The share of shown items that are relevant, that is, have a label of at least 1.
 
-    .. math:: \sum_i [y_i \ge 1] [r_i \le k] \Big/ \sum_i [r_i \le k]
+    $$\sum_i [y_i \ge 1] [r_i \le k] \Big/ \sum_i [r_i \le k]$$
 
     A list shorter than `topn` is divided by its own length. Arguments and ties are as in
     `dcg_metric`.
 
     Example:
-        >>> import difrank
         >>> float(difrank.precision_metric([0.9, 0.5, 0.1], [1, 0, 1], topn=2))
         0.5
     """
     top = Retrieval(Batch.of(scores, labels, where, segments), topn, key, rank_fn, cutoff_fn)
     shown = top.shown()
-    values = divide_or_zero(top.lists.total(shown * top.relevant), top.lists.total(shown))
+    values = ratio(top.batch.total(shown * top.relevant), top.lists.total(shown))
     return reduce_metric(top.batch, values, top.relevant, require_relevant, reduce_fn)
 
 
@@ -63,18 +62,17 @@ def recall_metric(
 ) -> Array:
     r"""The share of relevant items, those with a label of at least 1, that are shown.
 
-    .. math:: \sum_i [y_i \ge 1] [r_i \le k] \Big/ \sum_i [y_i \ge 1]
+    $$\sum_i [y_i \ge 1] [r_i \le k] \Big/ \sum_i [y_i \ge 1]$$
 
     Arguments and ties are as in `dcg_metric`.
 
     Example:
-        >>> import difrank
         >>> float(difrank.recall_metric([0.9, 0.5, 0.1], [1, 0, 1], topn=1))
         0.5
     """
     top = Retrieval(Batch.of(scores, labels, where, segments), topn, key, rank_fn, cutoff_fn)
-    found = top.lists.total(top.shown() * top.relevant)
-    values = divide_or_zero(found, top.lists.total(top.relevant))
+    found = top.batch.total(top.shown() * top.relevant)
+    values = ratio(found, top.lists.total(top.relevant))
     return reduce_metric(top.batch, values, top.relevant, require_relevant, reduce_fn)
 
 
@@ -94,20 +92,18 @@ def ap_metric(
 ) -> Array:
     r"""Average precision: the precision at each relevant item's rank, averaged over those items.
 
-    .. math:: \sum_i [y_i \ge 1] [r_i \le k] \operatorname{precision}@r_i
-        \Big/ \sum_i [y_i \ge 1]
+    $$\sum_i [y_i \ge 1] [r_i \le k] \operatorname{precision}@r_i \Big/ \sum_i [y_i \ge 1]$$
 
     As in trec_eval, the divisor counts relevant items past `topn` too. Arguments and ties are as
     in `dcg_metric`.
 
     Example:
-        >>> import difrank
         >>> round(float(difrank.ap_metric([0.9, 0.5, 0.1], [1, 0, 1])), 4)
         0.8333
     """
     top = Retrieval(Batch.of(scores, labels, where, segments), topn, key, rank_fn, cutoff_fn)
     precisions = _hard_precisions(top) if top.is_hard else _soft_precisions(top)
-    values = divide_or_zero(precisions, top.lists.total(top.relevant))
+    values = ratio(precisions, top.batch.total(top.relevant))
     return reduce_metric(top.batch, values, top.relevant, require_relevant, reduce_fn)
 
 

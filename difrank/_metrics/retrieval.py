@@ -64,6 +64,11 @@ class Retrieval:
         return jnp.where(self.showable, result, 0)
 
 
+def ratio(part: Array, whole: Array) -> Array:
+    """`part / whole`, for a part that is zero or NaN wherever the whole is zero."""
+    return part / jnp.where(whole == 0, 1, whole)
+
+
 def reduce_metric(
     batch: Batch,
     values: Array,
@@ -72,5 +77,5 @@ def reduce_metric(
     reduce_fn: ReduceFn | None,
 ) -> Array:
     """Reduces per-list values, skipping on request the lists with no positive `relevance`."""
-    keep = batch.lists.any(relevance > 0) | batch.has_nan() if require_relevant else True
-    return batch.lists.reduce(batch.keep_nan(values), reduce_fn, keep)
+    keep = batch.lists.any((relevance > 0) | batch.is_nan) if require_relevant else True
+    return batch.lists.reduce(values, reduce_fn, keep)
