@@ -101,7 +101,7 @@ def _trust(units: Units, log: Log, evidence: Evidence, rewards: Array) -> Array:
     reach = jnp.maximum(heaviest * (rewards[1] - rewards[0]) / units.rows, evidence.spread.largest)
     return (
         ramp(units.rows, 2000, 4000)
-        * ramp(units.count, 30, 100)
+        * ramp(units.count, 20, 50)
         * jnp.where(reach == 0, 1, ramp((evidence.spread.error / reach) ** 2, 2, 5))
         * ramp(evidence.weight_error, 0.025, 0.015)
         * ramp(evidence.shortfall, SIGNIFICANT + 0.5, SIGNIFICANT - 0.5)
