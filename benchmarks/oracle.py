@@ -9,7 +9,7 @@ def rank_probs(scores: np.ndarray, ranks: int) -> np.ndarray:
 
 
 def exposure(scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Each item's expected rank weight, on a dense, even grid of log-times. Takes complex scores."""
+    """Each item's expected rank weight, on a dense grid of log-times. Takes complex scores."""
     ranks, levels = len(weights), np.sort(scores.real)[::-1]
     first = -np.logaddexp.reduce(levels) - 18
     slowest = np.logaddexp.reduce(levels[min(ranks, len(levels) - 1) :])

@@ -1,0 +1,77 @@
+"""Interleaved timing, and tables of its results."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from calls import Case
+
+Contender = Callable[[], Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Budget:
+    """How much to measure. The quick mode takes fewer rounds, shapes and functions."""
+
+    quick: bool
+
+    def pick(self, full: Sequence[Any], quick: Sequence[Any]) -> Sequence[Any]:
+        return quick if self.quick else full
+
+    def milliseconds(self, contenders: Mapping[str, Contender]) -> dict[str, float]:
+        """Each contender's median time. They take turns, so a slow spell hits them all."""
+        for run in contenders.values():
+            jax.block_until_ready(run())  # compiles
+        repeats = {
+            name: int(np.clip(2e-3 / seconds(run), 1, 50)) for name, run in contenders.items()
+        }
+        times: dict[str, list[float]] = {name: [] for name in contenders}
+        deadline = time.perf_counter() + (0.3 if self.quick else 3)
+        for round_number in range(7 if self.quick else 25):
+            for name, run in contenders.items():
+                times[name].append(np.mean([seconds(run) for _ in range(repeats[name])]))
+            if round_number >= 2 and time.perf_counter() > deadline:
+                break
+        return {name: 1e3 * float(np.median(values)) for name, values in times.items()}
+
+
+def seconds(run: Contender) -> float:
+    start = time.perf_counter()
+    jax.block_until_ready(run())
+    return time.perf_counter() - start
+
+
+def jitted(function: Callable[[Case], Any], case: Case) -> Contender:
+    """`function` under `jit`, with the case as arguments so that nothing is folded away."""
+    compiled = jax.jit(function)
+    return lambda: compiled(case)
+
+
+def value_and_grad(loss: Callable[[Case], jax.Array]) -> Callable[[Case], Any]:
+    return lambda case: jax.value_and_grad(lambda s: loss(case._replace(scores=s)))(case.scores)
+
+
+def relative_error(got: Any, truth: Any) -> float:
+    truth = np.asarray(truth, np.float64)
+    return float(np.linalg.norm(np.asarray(got, np.float64) - truth) / np.linalg.norm(truth))
+
+
+def shape_name(shape: Sequence[int]) -> str:
+    return "\N{MULTIPLICATION SIGN}".join(map(str, shape))
+
+
+def figure_text(value: float) -> str:
+    """Two or three digits, without an exponent."""
+    return np.format_float_positional(
+        value, precision=3 if value >= 1 else 2, fractional=False, trim="-"
+    )
+
+
+def markdown(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    cells = [[figure_text(c) if isinstance(c, float) else str(c) for c in line] for line in lines]
+    return "".join(f"| {' | '.join(line)} |\n" for line in cells)
