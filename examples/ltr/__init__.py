@@ -1,0 +1,1 @@
+"""The parts of `learning_to_rank.py`."""
