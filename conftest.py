@@ -1,5 +1,7 @@
 """Runs tests and doctests on four CPU devices, with JAX's implicit promotions switched off."""
 
+from collections.abc import Iterator
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,3 +17,10 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 @pytest.fixture(autouse=True)
 def doctest_names(doctest_namespace: dict[str, object]) -> None:
     doctest_namespace.update(difrank=difrank, jax=jax, jnp=jnp, np=np)
+
+
+@pytest.fixture
+def usual_promotion() -> Iterator[None]:
+    """JAX's defaults, for tests that run Optax's optimisers or Rax, which need them."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield

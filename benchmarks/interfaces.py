@@ -15,7 +15,8 @@ def first_call_seconds(name: str, shape: tuple[int, ...]) -> float:
     """Tracing and compiling value and gradient, from empty caches."""
     case = calls.make_case(shape, padding=0.2)
     jax.clear_caches()
-    return seconds(jax.jit(calls.with_gradient(calls.EVERY_CALL[name])).lower(case).compile) + 0.0
+    function = jax.jit(calls.with_gradient(calls.EVERY_CALL[name]))
+    return seconds(lambda: function.lower(case).compile())
 
 
 def run(budget: Budget, output: Path) -> str:

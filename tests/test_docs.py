@@ -3,7 +3,6 @@
 import re
 from pathlib import Path
 
-import jax
 import pytest
 
 ROOT = Path(__file__).parent.parent
@@ -18,10 +17,9 @@ PAGES = [page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]) 
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_page_runs(page, tmp_path, monkeypatch):
+def test_page_runs(page, tmp_path, monkeypatch, usual_promotion):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": __name__}
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        exec(compile(code_of(page), str(page), "exec"), names)
+    exec(compile(code_of(page), str(page), "exec"), names)
     if page.name == "README.md":
-        assert names["loss"] < -0.7  # A random policy's slate earns a half.
+        assert names["loss"] < -2.9  # It has learned to fill all three slots.

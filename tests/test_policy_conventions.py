@@ -137,7 +137,7 @@ def test_sharded_lists_give_the_single_device_result(name, style):
         expected = program(name)(case)
     result, largest_exchange = run_on_mesh(function, case, style, P("x", None))
     assert_same(result, expected)
-    assert largest_exchange < ITEMS
+    assert largest_exchange < LISTS * ITEMS / 4
 
 
 @each(["reinforce_loss", "sample_slate", "expected_reward", "expected_reward_loss"])

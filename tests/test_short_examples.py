@@ -21,7 +21,7 @@ def test_the_relaxed_rate_falls_from_the_policys_to_the_uniform_one(tmp_path, ca
     np.testing.assert_allclose(rates[[0, -1]], [0.38, 1 / 3], atol=0.004)
 
 
-def test_the_penalty_buys_exposure_with_dcg(tmp_path, capsys):
+def test_the_penalty_buys_exposure_with_dcg(tmp_path, capsys, usual_promotion):
     _, dcg, share = table_of(fair_exposure, tmp_path, capsys).T
     assert dcg[0] > dcg[-1]
     assert share[0] < 25 < 40 < share[-1] < 45

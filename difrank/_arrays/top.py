@@ -21,8 +21,10 @@ def top_k(values: Array, k: int) -> tuple[Array, Array]:
             return _by_passes(values, k)
         index = jnp.argsort(values, axis=-1, descending=True)[..., :k].astype(jnp.int32)
         return jnp.take_along_axis(values, index, axis=-1), index
-    # XLA turns `top_k` back into a full sort when it sees the result sliced.
-    return jax.lax.optimization_barrier(tuple(jax.lax.top_k(values, k)))
+    # XLA turns `top_k` back into a full sort when it sees the result sliced. One barrier around
+    # both results would crash its compiler inside `shard_map`.
+    best, index = jax.lax.top_k(values, k)
+    return jax.lax.optimization_barrier(best), jax.lax.optimization_barrier(index)
 
 
 def _by_passes(values: Array, k: int) -> tuple[Array, Array]:

@@ -12,6 +12,7 @@ from jax import Array
 from difrank._arrays.checks import ArrayLike, as_float, check_count, nan_unless
 from difrank._arrays.compiled import compiled
 from difrank._arrays.reductions import ReduceFn, safe_reduce
+from difrank._arrays.sharding import auto_sharded
 from difrank._estimators.shown import mean_of_others, with_policy_gradient
 from difrank._policy.slates import draw_slates, place_slots, slot_log_probs
 from difrank._policy.softmax import policy_scores
@@ -60,6 +61,7 @@ def score_function(
     keywords = inspect.signature(objective).parameters
     own_topn = keywords["topn"].default if "topn" in keywords else None
 
+    @auto_sharded
     def estimate(
         key: Array,
         scores: ArrayLike,
