@@ -63,7 +63,7 @@ def regression_compatible(b: Batch) -> Array:
 
 
 # What is tuned for each term. The baseline spends as many trials on the optimiser.
-REWARD = {"weight": (0.3, 1, 3, 10, 30), "policy_head": (False, True)}
+REWARD = {"weight": (0.1, 0.3, 1, 3, 10, 30), "policy_head": (False, True)}
 POLICY = {**REWARD, "score": ("logit", "log p", "p"), "temperature": (0.1, 0.3, 1)}
 LISTWISE = {**REWARD, "weight": (0.01, 0.03, 0.1, 0.3, 1, 3)}
 OPTIMISER = {

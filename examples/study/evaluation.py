@@ -27,10 +27,10 @@ class HeldOut:
         self.judged = np.flatnonzero(lists.lengths[lists.list_of_row] > topn)
         count = (lists.lengths > topn).sum()
         if count < MIN_LISTS or len(np.unique(self.labels[self.weights > 0])) < 2:
+            name = "test" if part == TEST else "validation"
             raise InputError(
-                f"too few lists to conclude anything: the {'test' if part == TEST else 'validation'}"
-                f" part has {count} with more than --topn {topn} items, and "
-                f"{int(self.labels.sum())} of its {len(self.rows)} rows have {log.tasks[0]}"
+                f"too few lists to conclude anything: {count} {name} lists are longer than --topn "
+                f"{topn}, and {int(self.labels.sum())} of {len(self.rows)} rows have {log.tasks[0]}"
             )
         self.batches = list(Lists(log.lists[self.rows[self.judged]]).batches(2**14))
         firsts = np.concatenate([batch.rows[batch.where[:, 0], 0] for batch in self.batches])
@@ -50,10 +50,14 @@ class HeldOut:
         rate = hits.mean(axis=1, keepdims=True) / mean_mass
         return rate + (hits - rate * mass) / mean_mass
 
-    def fit(self, logits: NDArray) -> tuple[float, float]:
-        """Normalized cross-entropy and calibration ratio over all rows, averaged over runs."""
-        nce, calibration = _fit(logits, self.labels, self.weights)
-        return float(nce), float(calibration)
+    def positives(self) -> int:
+        """How many positive outcomes the rates rest on; uneven weights count as fewer."""
+        hits = (self.weights * self.labels)[self.judged].astype(float)
+        return round(hits.sum() ** 2 / (hits**2).sum()) if hits.any() else 0
+
+    def fit(self, logits: NDArray) -> NDArray:
+        """`[2, runs]`: the normalized cross-entropy and the calibration ratio, over all rows."""
+        return np.array(_fit(logits, self.labels, self.weights), float)
 
     def _mean_of_top(self, scores: NDArray, values: NDArray) -> NDArray:
         scores, values = scores.T[self.judged], values[self.judged]
@@ -76,6 +80,6 @@ def _sum_of_top(scores: Array, values: Array, where: Array, topn: int) -> Array:
 def _fit(logits: Array, labels: Array, weights: Array) -> list[Array]:
     metrics = (difrank.normalized_cross_entropy_metric, difrank.calibration_ratio_metric)
     return [
-        jax.vmap(functools.partial(metric, labels=labels, weights=weights))(logits).mean()
+        jax.vmap(functools.partial(metric, labels=labels, weights=weights))(logits)
         for metric in metrics
     ]

@@ -74,13 +74,17 @@ def compare(
     models = 2 * trials + seeds + len(rivals) * (trials + seeds)
     progress = tqdm(total=models, unit="model", leave=False, disable=None)
 
-    def validate(term: Term, candidates: Sequence[Settings]) -> Iterable[float]:
+    def validate(term: Term, candidates: Sequence[Settings]) -> Iterable[tuple[float, float]]:
+        """Each candidate's rate and then, to break ties, its fit. Higher is better."""
         # All trials share one seed, and fill the places that the seeds take later.
         for start in range(0, len(candidates), seeds):
             group = candidates[start : start + seeds]
             runs = trainer.train(term, (group * seeds)[:seeds], [0] * seeds, TRAIN)
-            rates = validation.rates(trainer.predict(runs, validation.rows)[1])
-            yield from np.nan_to_num(rates.mean(axis=1)[: len(group)], nan=-np.inf)
+            logits, scores = trainer.predict(runs, validation.rows)
+            merits = np.stack(
+                [validation.rates(scores).mean(axis=1), -validation.fit(logits)[0]], 1
+            )
+            yield from map(tuple, np.nan_to_num(merits[: len(group)], nan=-np.inf))
             progress.update(len(group))
 
     results, test_rates, shared = {}, {}, UNTUNED
@@ -89,10 +93,10 @@ def compare(
         began = time.perf_counter()
         drawn = draw(method.choices, 2 * trials if method is baseline else trials, log.linear)
         candidates = [{**shared, **settings} for settings in drawn]
-        rates = list(validate(method.term, candidates))
-        best = int(np.argmax(rates))
+        merits = list(validate(method.term, candidates))
+        best = merits.index(max(merits))
         if method is baseline:
-            shared = candidates[np.argmax(rates[:trials])]
+            shared = candidates[merits.index(max(merits[:trials]))]
 
         runs = trainer.train(
             method.term, [candidates[best]] * seeds, range(1, seeds + 1), VALIDATION
@@ -106,10 +110,10 @@ def compare(
             clusters=test.users,
             comparisons=len(rivals),
         )
-        rate, fit = float(test_rates[method.name].mean()), test.fit(logits)
+        rate, fit = float(test_rates[method.name].mean()), test.fit(logits).mean(axis=1).tolist()
         results[method.name] = Result(rate, *lift, *fit, time.perf_counter() - began, drawn[best])
     progress.close()
-    counts = len(test.users), len(np.unique(test.users)), int(test.labels[test.judged].sum())
+    counts = len(test.users), len(np.unique(test.users)), test.positives()
     return Study(log, results, topn, *counts, seeds)
 
 

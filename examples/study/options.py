@@ -1,6 +1,7 @@
 """The command line, and the source of data that it names."""
 
 import argparse
+import csv
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -51,6 +52,9 @@ def parse_options(
 
     options = parser.parse_args(argv)
     options.task = list(dict.fromkeys(options.task))
+    for name in MANY_COLUMNS:  # "a,b" is "a b"; a name that holds a comma goes in double quotes.
+        cells = (cell for row in csv.reader(getattr(options, name)) for cell in row)
+        setattr(options, name, list(map(canonical, cells)))
     _check_outputs(options)
     return options
 

@@ -1,6 +1,7 @@
 """Anyone's log as a study: which columns mean what, how it is split, and what may be a feature."""
 
 import argparse
+import collections
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,12 +10,13 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from study import leaks
 from study.features import MAX_ONE_HOT, History, codes, one_hot, stack
+from study.leaks import refuse_leaks
 from study.log import TEST, TRAIN, InputError, Log, of_list, split
-from study.table import as_labels, as_numbers, as_text, as_times, is_empty, read_table, refuse
+from study.table import as_labels, as_numbers, as_times, is_empty, read_table, refuse, trimmed
 
 MAX_COLUMNS = 2000
+NUMBER_LIKE = "[-\u2212+$€£¥( ]*[0-9][0-9.,' \u00a0\u202f]*(e.?[0-9]+)?[-%$€£) ]*"
 ID_NAME = re.compile(r"(.*[\W_]|user|item|movie|video|product|doc|ad|author|query|session)?u?id")
 
 
@@ -31,6 +33,8 @@ def load(path: Path, options: argparse.Namespace) -> Log:
         table = table[~unlabelled]
     labels = np.stack([_task(table[task]) for task in options.task], axis=1)
     lists, users = _lists_and_users(table, options)
+    if options.user and lists.max() >= trimmed(table[options.list]).nunique():
+        notes.append(f"Some ids recur, so a list is one {options.list} of one {options.user}.")
     if options.time:
         times = as_times(table[options.time])
         parts = split(of_list(np.maximum, times, lists))
@@ -45,16 +49,19 @@ def load(path: Path, options: argparse.Namespace) -> Log:
 
     history = History(times, of_list(np.minimum, times, lists))
     outcomes = np.where((parts != TEST)[:, None], labels, np.nan)
-    columns = _features(table, names, outcomes, history, parts == TRAIN, options, notes)
+    columns, kinds = _interpret_all(table, names, options)
+    del table
+    refuse_leaks(columns, dict(zip(options.task, outcomes.T, strict=True)), lists, options.keep)
+    features = stack(_features(columns, outcomes, history, parts == TRAIN), parts == TRAIN)
     return Log(
         title=path.name,
         tasks=options.task,
-        features=stack(columns, parts == TRAIN),
+        features=features,
         labels=labels,
         lists=lists,
         users=users,
         parts=parts,
-        notes=notes,
+        notes=[*notes, *kinds],
         propensities=propensities,
         unit="users" if options.user else "lists",
     )
@@ -67,7 +74,7 @@ def _feature_names(table: pd.DataFrame, roles: list[str], options: argparse.Name
                 f"{name!r} is the list, a task, the time or the propensity: no feature"
             )
     names = options.features or [name for name in table.columns if name not in roles]
-    names = [name for name in dict.fromkeys(names) if name not in options.drop]
+    names = sorted(set(names) - set(options.drop))
     if not 0 < len(names) <= MAX_COLUMNS:
         raise InputError(
             f"{len(names):,} columns are left as features; expected 1 to {MAX_COLUMNS}"
@@ -85,7 +92,7 @@ def _task(column: pd.Series) -> NDArray:
 
 def _lists_and_users(table: pd.DataFrame, options: argparse.Namespace) -> tuple[NDArray, NDArray]:
     def numbered(name: str) -> NDArray:
-        text = as_text(table[name])
+        text = trimmed(table[name])
         refuse(table[name], text.isna(), "an id")
         return codes(text)
 
@@ -104,52 +111,46 @@ def _propensities(column: pd.Series, labels: NDArray) -> NDArray:
 
 
 def _features(
-    table: pd.DataFrame,
-    names: list[str],
-    outcomes: NDArray,
-    history: History,
-    train: NDArray,
-    options: argparse.Namespace,
-    notes: list[str],
+    columns: dict[str, NDArray], outcomes: NDArray, history: History, train: NDArray
 ) -> Iterator[NDArray]:
-    """Takes columns out of `table` one by one, to save memory, and adds what it did to `notes`."""
-    used: dict[str, list[str]] = {}
-    suspects = []
+    """Empties `columns` as it goes, to save memory."""
     means = np.nansum(outcomes[train], axis=0) / np.isfinite(outcomes[train]).sum(axis=0).clip(1)
+    for values in map(columns.pop, list(columns)):
+        if values.dtype.kind == "f":
+            yield values
+            continue
+        yield from one_hot(values, train)
+        if values.max() >= MAX_ONE_HOT:
+            yield from history.rates(values, outcomes, means)
+
+
+def _interpret_all(
+    table: pd.DataFrame, names: list[str], options: argparse.Namespace
+) -> tuple[dict[str, NDArray], list[str]]:
+    """The usable columns, which leave `table`, and a line for each kind of column."""
+    columns, kinds = {}, collections.defaultdict(list)
     for name in names:
         kind, values = _interpret(table.pop(name), name in [*options.categorical, options.user])
-        used.setdefault(kind, []).append(name)
-        if values is None:
-            continue
-        is_category = values.dtype.kind == "i"
-        for task, labels in zip(options.task, outcomes.T, strict=True):
-            auc = leaks.auc_alone(values, labels, is_category=is_category)
-            if auc > leaks.MAX_AUC and name not in options.keep:
-                suspects.append(f"column {name!r} nearly determines {task!r} (AUC {auc:.3f}).")
-        if is_category:
-            yield from one_hot(values, train)
-            if values.max() >= MAX_ONE_HOT:
-                yield from history.rates(values, outcomes, means)
-        else:
-            yield values
-    if suspects:
-        advice = "If a column is known before ranking, pass --keep COLUMN; if not, --drop COLUMN."
-        raise InputError("\n".join([*suspects, advice]))
-    notes += [f"{kind}: {', '.join(columns)}." for kind, columns in sorted(used.items())]
+        kinds[kind].append(name)
+        if values is not None:
+            columns[name] = values
+    return columns, [f"{kind}: {', '.join(members)}." for kind, members in kinds.items()]
 
 
 def _interpret(column: pd.Series, is_category: bool) -> tuple[str, NDArray | None]:
     """What kind of column it is, and its floats or its integer codes if it is of use."""
-    if pd.api.types.is_datetime64_any_dtype(column) and not is_category:
+    if column.dtype.kind == "M" and not is_category:
         return "Not used, being times", None
     empty = is_empty(column)
+    if empty.all():
+        return "Not used, being empty", None
     if not is_category and not ID_NAME.fullmatch(str(column.name)):
         numbers = as_numbers(column)
         is_text = np.isnan(numbers) & ~empty
         if not is_text.any():
             return "Numeric features", numbers
         _refuse_damaged_numbers(column, is_text)
-    category = codes(as_text(column))
+    category = codes(trimmed(column))
     if category.max() + 1 == len(column):
         return "Not used, being different in every row", None
     return "Categorical features", category
@@ -157,7 +158,7 @@ def _interpret(column: pd.Series, is_category: bool) -> tuple[str, NDArray | Non
 
 def _refuse_damaged_numbers(column: pd.Series, is_text: NDArray) -> None:
     """As categories, prices such as "$1,200" or numbers with a stray "?" would lose their order."""
-    distinct = as_text(column).dropna().drop_duplicates()
-    looks_numeric = distinct.str.fullmatch(r"[^\pL\d]*\d[\d.,' \x{a0}\x{202f}]*(e.?\d+)?[^\pL\d]*")
+    distinct = trimmed(column).dropna().drop_duplicates()
+    looks_numeric = distinct.str.fullmatch(NUMBER_LIKE)
     if len(distinct) > 2 * MAX_ONE_HOT and looks_numeric.mean() > 0.9:
         refuse(column, is_text, "a plain number like the others, or --categorical COLUMN")

@@ -25,7 +25,7 @@ def describe(log: Log) -> str:
     )
     return "\n".join(
         [
-            f"{log.title}: {train:,} rows to train on, {validation:,} to tune on, {test:,} to test.",
+            f"{log.title}: {train:,} training rows, {validation:,} validation, {test:,} test.",
             *log.notes,
             f"Tasks: {', '.join(log.tasks)}. Lists are ranked and judged by {log.tasks[0]}.",
             f"{measured}\n",
@@ -43,12 +43,12 @@ def table(study: Study) -> str:
     users = f" of {study.users:,} users" if study.log.unit == "users" else ""
     return "\n".join(
         [
-            f"Rate of {study.log.tasks[0]} in the top {study.topn}, over the {study.lists:,} longer "
-            f"test lists{users}:\n",
+            f"Rate of {study.log.tasks[0]} in the top {study.topn}, over the {study.lists:,} "
+            f"longer test lists{users}:\n",
             *("{:<22}{:>7}{:>9}{:>20}{:>8}{:>13}{:>9}".format(*row) for row in rows),
-            f"\nIntervals are paired over {study.log.unit} and {study.seeds} seeds, and hold for all "
-            f"{len(rows) - 2} comparisons at once.",
-            "NCE is normalized cross-entropy (lower is better); calibration is predicted / observed.",
+            f"\nIntervals are paired over {study.log.unit} and {study.seeds} seeds, and allow for "
+            f"the number of comparisons ({len(rows) - 2}).",
+            "NCE is normalized cross-entropy (lower is better). Calibration is predicted/observed.",
             "\nChosen on validation lists:",
             *(f"  {name:<23}{_settings(r)}" for name, r in study.methods.items()),
         ]
@@ -60,7 +60,7 @@ def verdict(study: Study) -> str:
     if study.users < MIN_USERS or study.positives < MIN_POSITIVES:
         return (
             f"Verdict: too few lists to conclude anything. The test rests on {study.users} "
-            f"{study.log.unit} and {study.positives} positive outcomes; it needs {MIN_USERS} and "
+            f"{study.log.unit} and {study.positives} effective positives; it needs {MIN_USERS} and "
             f"{MIN_POSITIVES}."
         )
     if failed := [name for name, r in study.methods.items() if not math.isfinite(r.high)]:

@@ -42,5 +42,6 @@ def load(tasks: Sequence[str]) -> Log:
             f"True rate in the top {ITEMS // 2} or fewer: {longer:.2f} for that ranker, "
             f"{shorter:.2f} for the best.",
         ],
+        unit="lists",
         linear=True,
     )

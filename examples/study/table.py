@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 
 from study.log import InputError
 
+# By default one empty cell turns integers into floats, which merges 64-bit ids.
+EXACT_INTEGERS = {pa.int64(): pd.Int64Dtype(), pa.uint64(): pd.UInt64Dtype()}
 WORDS = {"true": 1, "yes": 1, "t": 1, "y": 1, "false": 0, "no": 0, "f": 0, "n": 0}
 
 
@@ -44,7 +46,11 @@ def read_table(path: Path, required: Sequence[str], text: Sequence[str] = ()) ->
     if missing := [name for name in required if name not in names]:
         raise InputError(f"{path} has no column {missing[0]!r}; its columns are {', '.join(names)}")
     frame = table.rename_columns(names).to_pandas(
-        ignore_metadata=True, date_as_object=False, split_blocks=True, self_destruct=True
+        types_mapper=EXACT_INTEGERS.get,
+        ignore_metadata=True,
+        date_as_object=False,
+        split_blocks=True,
+        self_destruct=True,
     )
     pa.default_memory_pool().release_unused()
     frame.index += 1
@@ -70,7 +76,11 @@ def _read_text(path: Path, required: Sequence[str], text: Sequence[str]) -> pa.T
     return pyarrow.csv.read_csv(
         path,
         pyarrow.csv.ReadOptions(skip_rows=number),
-        pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=True),
+        pyarrow.csv.ParseOptions(
+            delimiter=separator,
+            newlines_in_values=True,
+            invalid_row_handler=lambda row: "error" if row.text.strip(" \t,;") else "skip",
+        ),
         pyarrow.csv.ConvertOptions(
             column_types={name: pa.string() for name in names if canonical(name) in text},
             strings_can_be_null=True,
@@ -86,21 +96,23 @@ def refuse(column: pd.Series, is_bad: NDArray | pd.Series, expected: str) -> Non
         raise InputError(f"column {column.name!r} {found} in data row {row}; expected {expected}")
 
 
-def as_text(column: pd.Series) -> pd.Series:
-    """Trimmed strings; a cell of only spaces is empty."""
+def trimmed(column: pd.Series) -> pd.Series:
+    """Numbers and times as they are, and all else as text without surrounding spaces."""
+    if column.dtype.kind in "biufM":
+        return column
     try:
-        text = column.astype("string").str.strip()
-    except UnicodeError:
+        text = column.astype("string[pyarrow]").str.strip()
+    except (UnicodeError, pa.ArrowInvalid):
         raise InputError(f"column {column.name!r} is not UTF-8 text; save it as UTF-8") from None
     return text.mask(text.eq("").fillna(False))
 
 
 def as_numbers(column: pd.Series) -> NDArray:
     """Floats, with NaN for a cell that is no number. True is 1, and "0,5" is a half."""
-    if pd.api.types.is_numeric_dtype(column):
+    if column.dtype.kind in "biuf":
         return column.to_numpy(float, na_value=np.nan)
-    cells, distinct = pd.factorize(as_text(column))
-    text = pd.Series(distinct, dtype="string").str.lower()
+    cells, distinct = pd.factorize(trimmed(column))
+    text = pd.Series(distinct, dtype="string[pyarrow]").str.lower()
     commas = text[text.str.contains(",")]
     # "1,234" may be a thousand or a fraction, unless other cells settle it.
     is_decimal = not commas.str.fullmatch(r"[+-]?[1-9]\d{0,2}(,\d{3})+").all()
@@ -114,7 +126,7 @@ def as_numbers(column: pd.Series) -> NDArray:
 
 
 def is_empty(column: pd.Series) -> NDArray:
-    return (column if pd.api.types.is_numeric_dtype(column) else as_text(column)).isna().to_numpy()
+    return trimmed(column).isna().to_numpy()
 
 
 def as_labels(column: pd.Series) -> NDArray:
@@ -128,7 +140,7 @@ def as_times(column: pd.Series) -> NDArray:
     """Numbers in the order of time. Only ISO dates are read, since 01/02/2024 is ambiguous."""
     expected = "a number, or a time such as 2024-01-31 09:30:00"
     refuse(column, is_empty(column), expected)
-    if not pd.api.types.is_datetime64_any_dtype(column):
+    if column.dtype.kind != "M":
         numbers = as_numbers(column)
         if np.isfinite(numbers[0]):
             refuse(column, ~np.isfinite(numbers), expected)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 import difrank
 from difrank.data import Lists
 from difrank.nn import PolicyHead, SharedBottom
-from study.log import Log
+from study.log import TEST, TRAIN, Log
 
 HIDDEN = (32,)
 BATCH_SLOTS = 1024
@@ -44,17 +44,27 @@ Term = Callable[[Batch], Array]
 class Model(nn.Module):
     """Returns the tasks' logits, and the logit that items are ranked by."""
 
-    tasks: int
+    log_odds: tuple[float, ...]  # Of each task among the training rows.
     linear: bool
 
     @nn.compact
     def __call__(self, features: Array, use_policy_head: Array) -> tuple[Array, Array]:
-        names = [str(task) for task in range(self.tasks)]
-        logits = SharedBottom(names, () if self.linear else HIDDEN)(features)
+        names = [str(task) for task in range(len(self.log_odds))]
+        heads = SharedBottom(names, () if self.linear else HIDDEN, name="tasks")(features)
+        logits = heads + jnp.broadcast_to(jnp.array(self.log_odds, heads.dtype), heads.shape)
         if self.linear:
             return logits, logits[..., 0]
         corrected = jax.lax.stop_gradient(logits[..., 0]) + PolicyHead()(features, logits)
         return logits, jnp.where(use_policy_head, corrected, logits[..., 0])
+
+    @nn.nowrap
+    def start(self, key: Array, features: Array) -> Any:
+        """Heads start at the overall rates, so no trial wins by keeping a lucky random start."""
+        variables = self.init(key, features, False)
+        for name, layer in variables["params"]["tasks"].items():
+            if name.startswith("head_"):
+                layer["kernel"] = jnp.zeros_like(layer["kernel"])
+        return variables
 
 
 class Runs(NamedTuple):
@@ -68,14 +78,16 @@ class Trainer:
     """Holds a log's arrays. Each term compiles once, whatever the settings, seeds and rows."""
 
     def __init__(self, log: Log, topn: int, steps: int) -> None:
-        self.model, self.topn = Model(len(log.tasks), log.linear), topn
-        self.arrays = jax.device_put((log.features, np.nan_to_num(log.labels), log.weights()))
-        self.rows = _training_lists(log.lists, topn)
-        self.parts = log.parts[self.rows[:, 0]]
+        labels, weights, train = np.nan_to_num(log.labels), log.weights(), log.parts == TRAIN
+        hits, misses = ((weights * y)[train].sum(0, dtype=float) + 1 for y in (labels, 1 - labels))
+        self.model, self.topn = Model(tuple(np.log(hits / misses)), log.linear), topn
+        self.arrays = jax.device_put((log.features, labels, weights))
+        rows = _training_lists(log, topn)
+        self.rows = jax.device_put(rows)
+        self.parts = log.parts[rows[:, 0]]
         self.batch_size = max(BATCH_SLOTS // self.rows.shape[1], 8)
         one_pass = -(-len(self.rows) // self.batch_size)
         self.steps = max(steps, one_pass)
-        self.rows = jax.device_put(self.rows)
 
     def train(
         self, term: Term, settings: Sequence[Settings], seeds: Sequence[int], last_part: int
@@ -99,16 +111,16 @@ class Trainer:
         return logits, scores
 
 
-def _training_lists(ids: NDArray, topn: int) -> NDArray:
+def _training_lists(log: Log, topn: int) -> NDArray:
     """`[lists, items]` row numbers, -1 in padding. Long lists are dealt into several short ones."""
-    lists = Lists(ids)
+    rows = np.random.default_rng(0).permutation(np.flatnonzero(log.parts != TEST))
+    lists = Lists(log.lists[rows])
     width = max(min(round(2 * lists.lengths.mean()), MAX_ITEMS), 2 * topn)
     hands = -(-lists.lengths // width)
-    shuffled = np.random.default_rng(0).permutation(len(ids))
-    owner = lists.list_of_row[shuffled]
+    owner = lists.list_of_row
     turn = np.argsort(np.argsort(owner, kind="stable"))
     dealt = Lists((np.cumsum(hands) - hands)[owner] + turn % hands[owner])
-    return dealt.pad(shuffled.astype(np.int32) + 1) - 1
+    return dealt.pad(rows.astype(np.int32) + 1) - 1
 
 
 def _passes(lists: NDArray, shape: tuple[int, int], seed: int) -> NDArray:
@@ -143,7 +155,7 @@ def _train(
         scores = jax.lax.switch(settings["score"].astype(int), list(SCORES.values()), ranking)
         scores /= settings["temperature"]
         batch = Batch(key, ranking, scores, labels, weights, rewards, where, topn)
-        return model.tasks * bce + settings["weight"] * term(batch)
+        return len(model.log_odds) * bce + settings["weight"] * term(batch)
 
     schedule = optax.cosine_decay_schedule(settings["learning_rate"], len(order))
     optimizer = optax.adamw(
@@ -160,7 +172,7 @@ def _train(
         return (optax.apply_updates(params, updates), moments), None
 
     init_key, key = jax.random.split(jax.random.key(seed))
-    params = model.init(init_key, arrays[0][:1], use_policy_head)
+    params = model.start(init_key, arrays[0][:1])
     inputs = (jax.random.split(key, len(order)), order)
     return jax.lax.scan(step, (params, optimizer.init(params)), inputs)[0][0]
 
