@@ -159,8 +159,8 @@ def simulations() -> Iterator[tuple[str, Picks | Slates]]:
     for gap, rate, noise in ((0, 0.3, "binary"), (0.5, 0.3, "binary"), (0.5, 0.3, "graded")):
         yield "large and mild", spread_out(20_000, gap, rate, noise=noise)
     yield "large and mild", spread_out(20_000, 0.5, 0.3, visits=10)
-    for gap in (0, 0.5):
-        yield "large and mild, rare clicks", spread_out(50_000, gap, 0.005)
+    for rows, gap in ((50_000, 0), (50_000, 0.5), (20_000, 0.3)):
+        yield "large and mild, rare clicks", spread_out(rows, gap, 0.005)
     for rest, mass in itertools.product((0.3, 0.02), (0.003, 0.006, 0.012, 0.024)):
         yield f"blind spot, mean reward {rest}", rare_action(10_000, 0.01, mass, 1, rest, "binary")
     for gap, relevance in itertools.product((0.7, 2), ((0.05, 0.95), (0.95, 0.05))):

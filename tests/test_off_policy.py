@@ -185,6 +185,10 @@ def test_a_target_beyond_the_log_is_reported_and_covered():
     assert not off_policy.ips(REWARDS, MU, PI).unsupported
 
 
+def test_an_infinite_max_weight_gives_the_worst_case():
+    assert_same(off_policy.ips(REWARDS, MU, PI, max_weight=np.inf), off_policy.ips(REWARDS, MU, PI))
+
+
 def replaced(array, value):
     array = array.copy()
     array[5] = value

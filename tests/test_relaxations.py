@@ -10,9 +10,7 @@ import pytest
 from scipy.special import expit, softmax
 
 import difrank
-from difrank._estimators.reparameterize import reparameterize
-from difrank._losses.neural_ndcg import neural_ndcg_loss
-from difrank._policy.relaxations import neural_sort, relaxed_ranks, relaxed_top_k
+from difrank import neural_ndcg_loss, neural_sort, relaxed_ranks, relaxed_top_k, reparameterize
 
 SCORES = np.array([0.3, -1.2, 2.0, 0.9, -0.4])
 LABELS = np.array([1.0, 0.0, 0.0, 2.0, 1.0])

@@ -12,11 +12,11 @@ from jax import Array
 
 from difrank._arrays.checks import ArrayLike, as_float, as_integers, is_concrete, nan_unless
 from difrank._arrays.compiled import compiled
-from difrank._arrays.reductions import divide_or_zero
 from difrank.data._ids import number_ids
-from difrank.off_policy._interval import SIGNIFICANT, Evidence, interval, mean_weight_test
+from difrank.off_policy._interval import Evidence, interval
 from difrank.off_policy._log import Faults, Log, raise_first_fault
 from difrank.off_policy._moments import Units
+from difrank.off_policy._weights import diagnose
 
 
 class Estimate(NamedTuple):
@@ -28,10 +28,10 @@ class Estimate(NamedTuple):
             `value` unless `value` leaves that range.
         high: The interval's upper end.
         effective_sample_size: $(\\sum w)^2 / \\sum w^2$ over rows, or over clusters' totals.
+        standard_error: That of the normal approximation, which heavy weights make far too small.
         mean_weight: It is 1 on average if the log covers everything that the target does.
         unsupported: Whether the mean weight is more than three standard errors below 1: the target
             goes where the log never did. `value` then misses that part of the reward.
-        standard_error: That of the normal approximation, which heavy weights make far too small.
 
     For a difference, the three diagnostics of the weights are those of the worse policy.
     """
@@ -40,9 +40,9 @@ class Estimate(NamedTuple):
     low: Array
     high: Array
     effective_sample_size: Array
+    standard_error: Array
     mean_weight: Array
     unsupported: Array
-    standard_error: Array
 
 
 class Options(TypedDict, total=False):
@@ -142,28 +142,15 @@ def _summarise(
     log, terms, centre = jax.lax.stop_gradient((log, terms, value))
     rewards = _reward_range(log, reward_range)
     bound = None if max_weight is None else _setting("max_weight", max_weight, (), log.rewards)
-    excesses = [policy.weights - 1 for policy in log.policies]
-    excess, error = map(
-        jnp.stack, zip(*(mean_weight_test(units, log, e) for e in excesses), strict=True)
-    )
-    shortfall = (-excess / error).max()
-    unsupported = shortfall > SIGNIFICANT
-    if others:  # Two similar policies' weights reveal far less unseen mass than either's alone.
-        gap, gap_error = mean_weight_test(units, log, excesses[0] - excesses[1])
-        # These are four tests, and a false alarm forfeits the pairing: ask for more evidence.
-        shortfall = jnp.maximum(shortfall, jnp.abs(gap) / gap_error) - 1
-    evidence = Evidence(terms, centre, units.spread(terms - centre), error.max(), shortfall)
+    weights = diagnose(units, log)
+    evidence = Evidence(terms, centre, units.spread(terms - centre), weights)
     low, high = interval(units, log, evidence, rewards, bound, jnp.asarray(z).astype(dtype))
 
     faults = _broken_limits(log, rewards, bound)
     is_clean = ~jnp.stack([*log.faults.values(), *faults.values()]).any() & (units.rows > 0)
-    size = jnp.stack([_effective_size(units, log, p.weights) for p in log.policies]).min()
-    value, low, high, size, mean_weight, standard_error = (
-        nan_unless(is_clean, field)
-        for field in (value, low, high, size, 1 + excess.min(), evidence.spread.error)
-    )
-    result = Estimate(value, low, high, size, mean_weight, unsupported, standard_error)
-    return result, (excess / error).max() > 2 * SIGNIFICANT, faults
+    figures = value, low, high, weights.effective_size, evidence.spread.error, weights.mean
+    result = Estimate._make([*(nan_unless(is_clean, x) for x in figures), weights.is_low])
+    return result, weights.is_high, faults
 
 
 def _setting(name: str, value: ArrayLike, shape: tuple[int, ...], like: Array) -> Array:
@@ -186,7 +173,7 @@ def _broken_limits(log: Log, rewards: Array, max_weight: Array | None) -> Faults
     is_finite = jnp.isfinite(log.rewards)
     faults = {
         "a reward is missing or infinite": ~is_finite,
-        "a reward is outside reward_range, or that range is not finite,": (log.attention > 0)
+        "a reward is outside reward_range (which must be finite)": (log.attention > 0)
         & is_finite.all()
         & ~(is_in_range & jnp.isfinite(rewards).all()),
         "the importance weight overflows": ~jnp.isfinite(weights).all(0),
@@ -194,9 +181,3 @@ def _broken_limits(log: Log, rewards: Array, max_weight: Array | None) -> Faults
     if max_weight is not None:
         faults["the weight exceeds max_weight"] = ~(weights <= max_weight * (1 + 1e-5)).all(0)
     return {problem: is_bad.any(-1) for problem, is_bad in faults.items()}
-
-
-def _effective_size(units: Units, log: Log, weights: Array) -> Array:
-    """Kish's effective sample size. A slate's slots count for their mean, not as further rows."""
-    rows = (log.attention * weights).sum(-1)
-    return divide_or_zero(units.mean(rows), units.spread(rows).error) ** 2

@@ -7,14 +7,10 @@ from jax import Array
 
 from difrank.off_policy._log import Log, Weighting
 from difrank.off_policy._moments import Bounds, Spread, Units
+from difrank.off_policy._weights import SIGNIFICANT, Diagnosis
 
 WIDTH_BUDGET = 1.2
 """The width of a large, mild log's interval, at most, in normal intervals."""
-
-SIGNIFICANT = 3.0
-"""The number of standard errors at which a mean weight counts as different from 1."""
-
-_ROUNDING = 1e-4  # Computed propensities miss a mean weight of 1 by up to this much.
 
 
 class Evidence(NamedTuple):
@@ -23,23 +19,13 @@ class Evidence(NamedTuple):
     terms: Array  # [...]: their mean is the estimate.
     value: Array
     spread: Spread
-    weight_error: Array  # The standard error of the mean weight.
-    shortfall: Array  # By how many of those the mean weight is below 1.
-
-
-def mean_weight_test(units: Units, log: Log, excess: Array) -> tuple[Array, Array]:
-    """The mean of `excess` weight over attended slots, and its standard error."""
-    attention = log.attention.sum(-1)
-    rows, usual = (log.attention * excess).sum(-1), units.mean(attention)
-    mean = units.mean(rows) / usual
-    error = units.spread(rows - mean * attention).error / usual
-    return mean, jnp.hypot(error, 1 / units.count + _ROUNDING)
+    weights: Diagnosis
 
 
 def interval(
     units: Units, log: Log, evidence: Evidence, rewards: Array, max_weight: Array | None, z: Array
 ) -> Array:
-    """The interval for rewards within `rewards`; docs/logged-data.md explains it."""
+    """The interval for rewards within `rewards`, as the manual's page on logged data derives it."""
     attention = jnp.stack(units.extremes(log.attention.sum(-1)))
     possible = jnp.stack([(rewards[0] * attention).min(), (rewards[1] * attention).max()])
     worst_case, worst_margins = _worst_case(units, log, rewards, possible, z)
@@ -50,7 +36,7 @@ def interval(
     else:
         own, margins = _with_max_weight(units, log, evidence, rewards, max_weight, z)
         # To take the tighter *end* would give chance two tries at missing the truth.
-        is_better = (margins < worst_margins) & (evidence.shortfall < SIGNIFICANT)
+        is_better = (margins < worst_margins) & (evidence.weights.shortfall < SIGNIFICANT)
         result = jnp.where(is_better, own, worst_case)
     possible = _difference([possible] * len(log.policies))
     return jnp.clip(_hull(result, evidence.value), possible[0], possible[1])
@@ -102,9 +88,9 @@ def _trust(units: Units, log: Log, evidence: Evidence, rewards: Array) -> Array:
     return (
         ramp(units.rows, 2000, 4000)
         * ramp(units.count, 20, 50)
-        * jnp.where(reach == 0, 1, ramp((evidence.spread.error / reach) ** 2, 2, 5))
-        * ramp(evidence.weight_error, 0.025, 0.015)
-        * ramp(evidence.shortfall, SIGNIFICANT + 0.5, SIGNIFICANT - 0.5)
+        * jnp.where(reach == 0, 1, ramp((evidence.spread.error / reach) ** 2, 1, 3))
+        * ramp(evidence.weights.error, 0.025, 0.015)
+        * ramp(evidence.weights.shortfall, SIGNIFICANT + 0.5, SIGNIFICANT - 0.5)
     )
 
 
