@@ -28,8 +28,16 @@ def blend(key: Array, outputs: Array, labels: Array, where: Array) -> Array:
     gains = jnp.exp2(labels) - 1
     shares = gains / jnp.maximum(gains.sum(-1, keepdims=True), 1)
     softmax = difrank.softmax_loss(scores, shares, where=where)
+    # LambdaRank comes multiplied by the list's length, which would favour long lists.
+    per_length = jnp.broadcast_to(1 / jnp.maximum(where.sum(-1, keepdims=True), 1), where.shape)
     lambdarank = difrank.lambdarank_loss(
-        scores, labels, where=where, topn=TOPN, normalize=True, reduce_fn=jnp.sum
+        scores,
+        labels,
+        where=where,
+        weights=per_length,
+        topn=TOPN,
+        normalize=True,
+        reduce_fn=jnp.sum,
     )
     queries = where.any(-1).sum(dtype=scores.dtype)
     return ordinal + 0.2 * softmax + 0.4 * lambdarank / queries

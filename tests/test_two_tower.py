@@ -1,0 +1,119 @@
+import contextlib
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import chex
+import jax
+import numpy as np
+import pytest
+
+import two_tower
+from retrieval.catalogue import HORIZON, Catalogue
+
+QUICK = ["--warm-up-steps=3", "--steps=4", "--batch-size=8", "--width=4", "--save-every=2"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def standard_promotion():
+    """Optax's Adam does not run under strict dtype promotion."""
+    with jax.numpy_dtype_promotion("standard"):
+        yield
+
+
+@contextlib.contextmanager
+def worker(output, *options, devices, die_at_batch=0):
+    inherited = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
+    environment = inherited | {
+        "PYTHONPATH": str(Path(two_tower.__file__).parent),
+        "JAX_PLATFORMS": "cpu",
+        "JAX_NUM_CPU_DEVICES": str(devices),
+        "DIE_AT_BATCH": str(die_at_batch),
+    }
+    script = Path(__file__).with_name("two_tower_worker.py")
+    command = [sys.executable, script, output, *QUICK, *options]
+    with subprocess.Popen(command, env=environment) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@pytest.fixture(scope="module")
+def uninterrupted():
+    return two_tower.main(QUICK)
+
+
+def test_the_objectives_lead_to_different_parameters(uninterrupted):
+    warm, softmax, exact = (
+        np.concatenate([leaf.ravel() for leaf in jax.tree.leaves(uninterrupted[phase])])
+        for phase in ("warm_up", "softmax", "exact")
+    )
+    for first, second in (warm, softmax), (warm, exact), (softmax, exact):
+        assert np.abs(first - second).max() > 1e-3
+
+
+def test_two_processes_match_one(uninterrupted, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    options = [f"--coordinator={address}", "--processes=2", f"--checkpoints={tmp_path / 'run'}"]
+    with (
+        worker(tmp_path / "0", *options, "--process-id=0", devices=1) as first,
+        worker(tmp_path / "1", *options, "--process-id=1", devices=1) as second,
+    ):
+        assert (first.wait(600), second.wait(600)) == (0, 0)
+    results = [pickle.loads((tmp_path / name).read_bytes()) for name in "01"]
+    chex.assert_trees_all_equal(*results)
+    # Sums run in another order. One step moves a parameter by about 2e-3.
+    chex.assert_trees_all_close(results[0], uninterrupted, atol=5e-5)
+    chex.assert_trees_all_equal(two_tower.main([*QUICK, options[-1]]), results[0])
+
+
+def test_a_killed_run_resumes_but_not_under_other_settings(
+    uninterrupted, tmp_path, capsys, monkeypatch
+):
+    option = f"--checkpoints={tmp_path / 'run'}"
+    # The last step of the softmax phase: one step past its checkpoint.
+    with worker(tmp_path / "out", option, devices=jax.device_count(), die_at_batch=7) as process:
+        assert process.wait(600) == -signal.SIGKILL
+
+    with pytest.raises(SystemExit):
+        two_tower.main([*QUICK, option, "--width=5"])
+    assert "width was 4 and is now 5" in capsys.readouterr().err
+
+    drawn, draw = [], Catalogue.training
+    monkeypatch.setattr(Catalogue, "training", lambda *args: drawn.append(1) or draw(*args))
+    chex.assert_trees_all_equal(two_tower.main([*QUICK, option]), uninterrupted)
+    assert len(drawn) == 2 + 4
+
+
+def test_training_never_sees_validation_or_test_films():
+    data = Catalogue()
+    validation, test = data.validation(), data.test()
+    assert (validation.upcoming.sum(1) == HORIZON).all() and (test.upcoming.sum(1) == HORIZON).all()
+    assert not (validation.upcoming & test.upcoming).any()
+    assert not test.history[test.upcoming].any()
+    batch = data.training(1000, np.random.default_rng(0))
+    users = np.random.default_rng(0).integers(len(data.lengths), size=1000)
+    held_out = (validation.upcoming | test.upcoming)[users]
+    assert not (batch.upcoming | (batch.history > 0))[held_out].any()
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("--steps=0", "--steps cannot be 0"),
+        ("--learning-rate=nan", "--learning-rate cannot be nan"),
+        ("--processes=2", "go together"),
+        ("--process-id=1", "below --processes"),
+        ("--batch-size=7", "multiple of the 4 devices"),
+    ],
+)
+def test_bad_options_are_named(option, message, capsys):
+    with pytest.raises(SystemExit):
+        two_tower.main([option])
+    assert message in capsys.readouterr().err
