@@ -36,9 +36,7 @@ def count_ahead(keys: Sequence[Array]) -> Array:
 def count_leaders_ahead(values: Array, mask: Array, leaders: int) -> Array:
     """How many real items have a higher value. A count past `leaders` may stop short at it."""
     items = values.shape[-1]
-    are_few = items > MIN_ITEMS_TO_SELECT and leaders <= min(items // 4, MAX_ITEMS_TO_COMPARE)
-    # Inside `shard_map`, XLA aborts on a barrier around both results of `lax.top_k`.
-    if not are_few or jax.typeof(values).sharding.mesh.manual_axes:
+    if items <= MIN_ITEMS_TO_SELECT or leaders > min(items // 4, MAX_ITEMS_TO_COMPARE):
         return count_ahead([descending_key(values, mask)])
     # Here -inf stands for a masked slot, so a real one moves just above it.
     values = jnp.where(mask, jnp.maximum(values, jnp.finfo(values.dtype).min), -jnp.inf)

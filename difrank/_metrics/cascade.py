@@ -49,7 +49,7 @@ def mrr_metric(
         0.5
     """
     top = Retrieval(Batch.of(scores, labels, where, segments), topn, key, rank_fn, cutoff_fn)
-    values = top.batch.keep_nan(_discount_of_first_hit(top, jnp.reciprocal))
+    values = _discount_of_first_hit(top, jnp.reciprocal)
     return reduce_metric(top.batch, values, top.relevant, require_relevant, reduce_fn)
 
 
@@ -78,7 +78,7 @@ def hit_rate_metric(
         0.5
     """
     top = Retrieval(Batch.of(scores, labels, where, segments), topn, key, rank_fn, cutoff_fn)
-    values = top.batch.keep_nan(_discount_of_first_hit(top, jnp.ones_like))
+    values = _discount_of_first_hit(top, jnp.ones_like)
     return reduce_metric(top.batch, values, top.relevant, require_relevant, reduce_fn)
 
 
@@ -125,7 +125,7 @@ def err_metric(
     top = Retrieval(batch, topn, key)
     satisfies = jnp.where(top.showable, exponential_gain(clip_labels(batch.labels), max_label), 0)
     values = _discount_at_stop(top.ranking, _stop_chances(top.ranking, satisfies), jnp.reciprocal)
-    return reduce_metric(batch, batch.keep_nan(values), batch.labels, require_relevant, reduce_fn)
+    return reduce_metric(batch, values, batch.labels, require_relevant, reduce_fn)
 
 
 def _discount_of_first_hit(top: Retrieval, discount_fn: Callable[[Array], Array]) -> Array:

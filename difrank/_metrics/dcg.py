@@ -98,7 +98,7 @@ def dcg_metric(
     )
     gains = weighted_gains(top.batch, gain_fn)
     values = top.batch.total(weigh(top.shown(discount_fn), gains))
-    return reduce_metric(top.batch, values, gains, require_relevant, reduce_fn)
+    return reduce_metric(top.batch, values, gains, require_relevant, reduce_fn, nan_is_kept=True)
 
 
 @compiled("topn", "gain_fn", "discount_fn", "rank_fn", "cutoff_fn", "require_relevant", "reduce_fn")
@@ -135,4 +135,4 @@ def ndcg_metric(
     gains = weighted_gains(top.batch, gain_fn, any_scale=True)
     dcg = top.batch.total(top.shown(discount_fn) * gains)
     values = ratio(dcg, ideal_dcg(gains, top.lists, topn, discount_fn))
-    return reduce_metric(top.batch, values, gains, require_relevant, reduce_fn)
+    return reduce_metric(top.batch, values, gains, require_relevant, reduce_fn, nan_is_kept=True)

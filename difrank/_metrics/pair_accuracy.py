@@ -52,4 +52,4 @@ def opa_metric(
     right = sum_over_partners(half_points, items).astype(batch.scores.dtype) / 2
     pairs = count_outranking(batch.labels, lists)
     values = ratio(batch.total(right), lists.total(pairs))
-    return reduce_metric(batch, values, pairs, require_relevant, reduce_fn)
+    return reduce_metric(batch, values, pairs, require_relevant, reduce_fn, nan_is_kept=True)

@@ -43,7 +43,9 @@ def precision_metric(
     top = Retrieval(Batch.of(scores, labels, where, segments), topn, key, rank_fn, cutoff_fn)
     shown = top.shown()
     values = ratio(top.batch.total(shown * top.relevant), top.lists.total(shown))
-    return reduce_metric(top.batch, values, top.relevant, require_relevant, reduce_fn)
+    return reduce_metric(
+        top.batch, values, top.relevant, require_relevant, reduce_fn, nan_is_kept=True
+    )
 
 
 @compiled("topn", "rank_fn", "cutoff_fn", "require_relevant", "reduce_fn")
@@ -73,7 +75,9 @@ def recall_metric(
     top = Retrieval(Batch.of(scores, labels, where, segments), topn, key, rank_fn, cutoff_fn)
     found = top.batch.total(top.shown() * top.relevant)
     values = ratio(found, top.lists.total(top.relevant))
-    return reduce_metric(top.batch, values, top.relevant, require_relevant, reduce_fn)
+    return reduce_metric(
+        top.batch, values, top.relevant, require_relevant, reduce_fn, nan_is_kept=True
+    )
 
 
 @compiled("topn", "rank_fn", "cutoff_fn", "require_relevant", "reduce_fn")
@@ -104,7 +108,9 @@ def ap_metric(
     top = Retrieval(Batch.of(scores, labels, where, segments), topn, key, rank_fn, cutoff_fn)
     precisions = _hard_precisions(top) if top.is_hard else _soft_precisions(top)
     values = ratio(precisions, top.batch.total(top.relevant))
-    return reduce_metric(top.batch, values, top.relevant, require_relevant, reduce_fn)
+    return reduce_metric(
+        top.batch, values, top.relevant, require_relevant, reduce_fn, nan_is_kept=True
+    )
 
 
 def _hard_precisions(top: Retrieval) -> Array:

@@ -75,7 +75,13 @@ def reduce_metric(
     relevance: Array,
     require_relevant: bool,
     reduce_fn: ReduceFn | None,
+    *,
+    nan_is_kept: bool = False,
 ) -> Array:
-    """Reduces per-list values, skipping on request the lists with no positive `relevance`."""
+    """Reduces per-list values, skipping on request the lists with no positive `relevance`.
+
+    Values made with `Batch.total` are NaN where they should be; `nan_is_kept` saves that pass.
+    """
+    values = values if nan_is_kept else batch.keep_nan(values)
     keep = batch.lists.any((relevance > 0) | batch.is_nan) if require_relevant else True
     return batch.lists.reduce(values, reduce_fn, keep)
