@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from scipy.special import expit, softmax
 
 import difrank
+from catalog import quick_jit
 from difrank import neural_ndcg_loss, neural_sort, relaxed_ranks, relaxed_top_k, reparameterize
 
 SCORES = np.array([0.3, -1.2, 2.0, 0.9, -0.4])
@@ -35,6 +37,10 @@ def sort_oracle(s, tau, steps=0):
         matrix = matrix / matrix.sum(1, keepdims=True)
         matrix = matrix / matrix.sum(0)
     return matrix
+
+
+def jacobian_of(function):
+    return quick_jit(jax.jacrev(function))
 
 
 def slopes_of(function, s):
@@ -63,16 +69,16 @@ def test_value_and_gradient_follow_the_formula(relax, oracle):
     np.testing.assert_allclose(relax(SCORES, temperature=0.7), oracle(SCORES, 0.7), atol=1e-5)
     expected = slopes_of(lambda s: oracle(s, 0.7), SCORES)
     for hard in (False, True):
-        jacobian = jax.jacrev(functools.partial(relax, temperature=0.7, hard=hard))(SCORES)
+        jacobian = jacobian_of(functools.partial(relax, temperature=0.7, hard=hard))(SCORES)
         np.testing.assert_allclose(jacobian, expected, atol=2e-5)
 
 
 @each_relaxation
 def test_cold_relaxation_is_the_hard_one_and_extremes_stay_finite(relax):
     np.testing.assert_allclose(relax(SCORES, temperature=1e-6), relax(SCORES, hard=True), atol=1e-6)
+    jacobian = jacobian_of(relax)
     for temperature, scale in itertools.product((1e-6, 1e6), (1.0, 1e6)):
-        jacobian = jax.jacrev(functools.partial(relax, temperature=temperature))(scale * SCORES)
-        assert np.isfinite(jacobian).all()
+        assert np.isfinite(jacobian(scale * SCORES, temperature=temperature)).all()
     with pytest.raises(ValueError, match="temperature"):
         relax(SCORES, temperature=0.0)
 
@@ -94,8 +100,8 @@ def test_masking_equals_deleting(relax):
         return result[:, :5] if result.ndim == 2 else result
 
     np.testing.assert_allclose(real_part(padded), relax(SCORES), atol=1e-6)
-    jacobian = np.asarray(jax.jacrev(real_part)(padded))
-    np.testing.assert_allclose(jacobian[..., 0, 1:6], jax.jacrev(relax)(SCORES), atol=1e-5)
+    jacobian = np.asarray(jacobian_of(real_part)(padded))
+    np.testing.assert_allclose(jacobian[..., 0, 1:6], jacobian_of(relax)(SCORES), atol=1e-5)
     assert not jacobian[..., ~np.isfinite(padded)].any()
     hidden = np.asarray(relax(padded, where=where))[~np.isfinite(padded)]
     assert (hidden == (np.inf if relax is relaxed_ranks else 0)).all()
@@ -132,7 +138,9 @@ def test_neural_ndcg_follows_the_formula(steps):
 
     loss = functools.partial(neural_ndcg_loss, topn=3, sinkhorn_steps=steps)
     padded = np.append(SCORES, np.nan)
-    value, gradient = jax.value_and_grad(loss)(padded, [*LABELS, np.nan], where=~np.isnan(padded))
+    value, gradient = quick_jit(jax.value_and_grad(loss))(
+        padded, [*LABELS, np.nan], where=~np.isnan(padded)
+    )
     np.testing.assert_allclose(value, oracle(SCORES), atol=1e-5)
     np.testing.assert_allclose(gradient, [*slopes_of(oracle, SCORES), 0], atol=1e-5)
 
@@ -199,18 +207,27 @@ def test_reparameterize_ignores_padding_and_empty_lists(objective, relaxation):
     estimate = reparameterize(objective, relaxation=relaxation)
     where = np.array([[True, True, True, False], [False] * 4])
     scores, labels = np.where(where, SCORES[:4], np.nan), np.where(where, LABELS[:4], np.nan)
-    value, gradient = jax.jit(jax.value_and_grad(estimate, 1))(KEY, scores, labels, where=where)
-    unreduced = jax.jit(functools.partial(estimate, reduce_fn=None))
+    value, gradient = quick_jit(jax.value_and_grad(estimate, 1))(KEY, scores, labels, where=where)
+    unreduced = quick_jit(functools.partial(estimate, reduce_fn=None))
     clean = unreduced(KEY, np.nan_to_num(scores, nan=9), np.nan_to_num(labels, nan=9), where=where)
     np.testing.assert_allclose(clean, [value, 0], rtol=1e-5)
     assert gradient[0, 0] > 0 and not np.asarray(gradient)[~where].any()
 
 
 def test_reparameterize_skips_the_lists_that_its_metric_skips():
-    estimate = jax.jit(
+    estimate = quick_jit(
         reparameterize(functools.partial(difrank.mrr_metric, require_relevant=True), hard=True)
     )
     assert estimate(KEY, np.zeros((2, 2)), np.array([[1, 1], [0, 0]])) == 1
+
+
+def test_reparameterize_takes_explicitly_sharded_lists():
+    mesh = jax.make_mesh((4,), ("lists",), axis_types=(AxisType.Explicit,))
+    batch = np.tile(SCORES, (4, 1)), np.tile(LABELS, (4, 1))
+    sharded = jax.device_put(batch, NamedSharding(mesh, PartitionSpec("lists")))
+    estimate = reparameterize(OBJECTIVES["ranks"][0], relaxation=relaxed_ranks, samples=4)
+    gradient = quick_jit(jax.grad(estimate, 1))
+    np.testing.assert_allclose(gradient(KEY, *sharded), gradient(KEY, *batch), atol=1e-6)
 
 
 def test_reparameterize_refuses_what_would_be_silently_wrong():

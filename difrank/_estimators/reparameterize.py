@@ -13,6 +13,7 @@ from difrank._arrays.checks import ArrayLike, as_float, check_count, check_posit
 from difrank._arrays.compiled import compiled
 from difrank._arrays.ranks import approx_cutoff, approx_ranks
 from difrank._arrays.reductions import ReduceFn, safe_reduce
+from difrank._arrays.sharding import auto_sharded
 from difrank._policy.gumbel import perturb
 from difrank._policy.relaxations import straight_through
 from difrank._policy.softmax import policy_scores
@@ -78,6 +79,7 @@ def reparameterize(
         value = objective(noisy, *args, rank_fn=rank_fn, cutoff_fn=cutoff_fn, **kwargs)
         return straight_through(objective(noisy, *args, **kwargs), value) if hard else value
 
+    @auto_sharded
     def estimate(
         key: Array,
         scores: ArrayLike,
