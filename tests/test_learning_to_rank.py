@@ -121,6 +121,7 @@ def test_no_ranked_movielens_rating_reaches_a_feature(monkeypatch):
         ("--train={}/bad", "0 qid:1 1:1\n0 qid:1 1:2", "no label above 0"),
         ("--train={}/bad", "1 qid:1 1:1\n0 qid:1 1:1", "no feature varies"),
         ("--train={}/bad", "500 qid:1 1:1", "grades end at 31"),
+        ("--test={}/bad", "1 qid:1 0:1 1:1 2:1", "from 0, the other from 1"),
         ("--loss=reinforce_loss", None, "invalid choice"),
         ("--epochs=0", None, "at least 1"),
     ],

@@ -1,5 +1,6 @@
 """Numbers the distinct values of a column of ids, without rounding or merging any."""
 
+import itertools
 import numbers
 from typing import Any
 
@@ -26,7 +27,8 @@ def number_ids(ids: ArrayLike) -> tuple[NDArray[Any], NDArray[np.intp]]:
 
 def _number_objects(ids: list[Any]) -> tuple[NDArray[Any], NDArray[np.intp]]:
     """Hashes the rows and sorts only the distinct ids, since comparing objects is slow."""
-    distinct = set(ids)
+    distinct: dict[Any, int] = {}
+    first_rows = np.fromiter(map(distinct.setdefault, ids, itertools.count()), np.intp, len(ids))
     if any(map(_is_missing, distinct)):
         raise _missing(np.array([_is_missing(id_) for id_ in ids]))
     if not all(map(_is_usable, distinct)):
@@ -36,9 +38,9 @@ def _number_objects(ids: list[Any]) -> tuple[NDArray[Any], NDArray[np.intp]]:
     except TypeError:
         kinds = " and ".join(sorted({type(id_).__name__ for id_ in distinct}))
         raise TypeError(f"ids mixes {kinds}; expected one type, as 7 and '7' differ") from None
-    index = {id_: number for number, id_ in enumerate(ordered)}
-    codes = np.fromiter(map(index.__getitem__, ids), np.intp, len(ids))
-    return np.fromiter(ordered, object, len(ordered)), codes
+    codes = np.empty(len(ids), np.intp)
+    codes[[distinct[id_] for id_ in ordered]] = np.arange(len(ordered))
+    return np.fromiter(ordered, object, len(ordered)), codes[first_rows]
 
 
 def _is_missing(id_: Any) -> bool:

@@ -32,6 +32,9 @@ def load_splits(train: Path | None, valid: Path | None, test: Path | None) -> li
         if not (split.labels > 0).any():
             raise ValueError(f"the {name} queries have no label above 0")
     splits = [fitting, validation, read(test)]
+    for path, split in zip((valid, test), splits[1:], strict=True):
+        if is_shifted(training.features, split.features):
+            raise ValueError(f"one of {train} and {path} numbers features from 0, the other from 1")
     width = training.features.shape[1]
     return [split._replace(features=with_width(split.features, width)) for split in splits]
 
@@ -42,6 +45,14 @@ def read(path: Path) -> Letor:
     if rows.labels.max() > MAX_LABEL:
         raise ValueError(f"{path} has the label {rows.labels.max():g}; grades end at {MAX_LABEL}")
     return rows._replace(labels=np.maximum(rows.labels, 0))
+
+
+def is_shifted(first: NDArray, second: NDArray) -> bool:
+    """Whether one has feature 0, and the other lacks it but ends one index later."""
+    narrow, wide = sorted((first, second), key=lambda features: features.shape[1])
+    return bool(
+        wide.shape[1] == narrow.shape[1] + 1 and narrow[:, 0].any() and not wide[:, 0].any()
+    )
 
 
 def with_width(features: NDArray, width: int) -> NDArray:

@@ -90,7 +90,7 @@ def fit(train: Letor, valid: Letor, settings: Settings) -> Callable[[Letor], NDA
         return outputs[..., 0].mean(0)
 
     def predict(params: Any, rows: Letor) -> NDArray:
-        return Lists(rows.ids).map(functools.partial(score, params), rows.features)
+        return Lists(rows.ids).map(functools.partial(score, params), rows.features, batch_size=64)
 
     keys = jax.random.split(jax.random.key(settings.seed), settings.members)
     states, rng, count = jax.jit(jax.vmap(start))(keys), np.random.default_rng(settings.seed), 0
