@@ -3,7 +3,6 @@
 import dataclasses
 import json
 
-import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -20,8 +19,7 @@ from study_logs import ROLES, impressions, load
 
 def run(tmp_path, *arguments):
     outputs = ["--json", tmp_path / "out.json", "--plot", tmp_path / "out.png"]
-    with jax.numpy_dtype_promotion("standard"):  # Optax raises a float to an integer's power.
-        lift_study.main(list(map(str, (*arguments, *outputs))))
+    lift_study.main(list(map(str, (*arguments, *outputs))))
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
     return json.loads((tmp_path / "out.json").read_text())
 
@@ -33,7 +31,8 @@ def log_of(labels, lists, parts=None, **fields):
     return Log("log", ["click"], features, labels, lists, lists, parts, [], **fields)
 
 
-def test_every_term_finds_the_better_ranker_of_the_constructed_case(tmp_path, capsys):
+@pytest.mark.usefixtures("usual_promotion")
+def test_list_rewards_find_the_better_ranker_of_the_constructed_case(tmp_path, capsys):
     figures = run(tmp_path, "--data", "synthetic", "--trials", 6, "--seeds", 2, "--steps", 200)
     methods, error = figures["methods"], 4 * np.sqrt(0.25 / (4 * figures["lists"]))
     assert list(methods) == ["bce", *(rival.name for rival in lift_study.RIVALS)]
@@ -51,6 +50,7 @@ def test_every_term_finds_the_better_ranker_of_the_constructed_case(tmp_path, ca
     assert "Verdict: better than BCE alone" in output
 
 
+@pytest.mark.usefixtures("usual_promotion")
 def test_a_small_log_runs_and_concludes_nothing(tmp_path, capsys):
     path = tmp_path / r"$\broken{$.csv"  # Not mathtext, in the plot's title.
     impressions(lists=100).to_csv(path, index=False)
@@ -199,7 +199,7 @@ def test_all_methods_get_equal_trials_and_only_fresh_seeds_meet_the_test_lists(m
 @pytest.mark.parametrize(
     ("change", "expected"),
     [
-        ({}, "no detectable lift over BCE alone. The intervals rule out any lift above +0.0300"),
+        ({}, "no detectable lift over BCE alone. The highest interval ends at +0.0300"),
         ({"low": 0.001}, "exact by +0.0100 (+2.0%), with calibration within 2% of BCE's"),
         ({"low": 0.001, "calibration": 1.15}, "with calibration +15% from BCE's"),
         ({"lift": -0.005, "high": -0.001}, "Worse than BCE alone: exact."),

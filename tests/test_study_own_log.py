@@ -42,6 +42,7 @@ SAVED = {
     "spaces.csv": lambda: csv().replace(",", ", "),
     "columns reordered.csv": lambda: csv(FRAME[FRAME.columns[::-1]]),
     "index.csv": FRAME.to_csv,
+    "index.parquet": lambda: FRAME.to_parquet(index=True),
     "log.parquet": FRAME.to_parquet,
 }
 
@@ -151,7 +152,7 @@ def spoiled(column, value):
     ("content", "arguments", "message"),
     [
         (FRAME, ("--task", "buy"), "no column 'buy'; its columns are request, user, day, item_id"),
-        (FRAME, ("--features", "like"), "'like' is the list, a task"),
+        (FRAME, ("--features", "like"), "'like' has another role"),
         (FRAME, ("--features", "genre", "--drop", "genre"), "0 columns are left"),
         (FRAME.assign(genre="a"), ("--features", "genre"), "no feature varies"),
         (spoiled("click", 2), (), "'click' has '2' in data row 5; expected 0 or 1"),

@@ -72,7 +72,7 @@ def compare(
     validation, test = HeldOut(log, VALIDATION, topn), HeldOut(log, TEST, topn)
     trainer = Trainer(log, topn, steps)
     models = 2 * trials + seeds + len(rivals) * (trials + seeds)
-    progress = tqdm(total=models, unit="model", leave=False, disable=None)
+    progress = tqdm(total=models, unit="model", leave=False)
 
     def validate(term: Term, candidates: Sequence[Settings]) -> Iterable[tuple[float, float]]:
         """Each candidate's rate and then, to break ties, its fit. Higher is better."""

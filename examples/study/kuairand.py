@@ -9,17 +9,18 @@ from numpy.typing import NDArray
 
 from study.features import History, codes, one_hot, stack
 from study.log import TEST, TRAIN, InputError, Log, of_list, split
-from study.table import read_table
+from study.table import as_labels, as_numbers, read_table, refuse
 
 TASKS = ("long_view", "is_click", "is_like", "is_follow", "is_comment", "is_forward", "is_hate")
 SHOWN = ["user_id", "video_id", "time_ms", "tab"]
+VIDEO = ["video_id", "author_id", "tag", "video_duration"]
 EARLIER = -1  # The part of rows that only feed the features.
 
 
 def load(folder: Path, tasks: Sequence[str]) -> Log:
-    rows = _read(folder, [*SHOWN, "duration_ms", *dict.fromkeys([*tasks, "long_view"])])
-    videos = read_table(_files(folder, "video_features_basic*.csv*")[0], ["video_id"])
-    videos = videos[["video_id", "author_id", "tag", "video_duration"]]
+    rows = _read(folder, list(dict.fromkeys([*tasks, "long_view"])))
+    videos = read_table(_files(folder, "video_features_basic*.csv*")[0], VIDEO)[VIDEO]
+    videos = videos.assign(**{name: as_numbers(videos[name]) for name in VIDEO if name != "tag"})
     rows = rows.merge(videos.drop_duplicates("video_id"), on="video_id", how="left")
     parts, lists = rows["part"].to_numpy(), codes(rows["user_id"], rows["tab"], rows["part"])
     used = parts != EARLIER
@@ -53,19 +54,25 @@ def features(rows: pd.DataFrame, lists: NDArray) -> Iterator[NDArray]:
     yield rows["duration_ms"].to_numpy(float) == 0
 
 
-def _read(folder: Path, columns: list[str]) -> pd.DataFrame:
+def _read(folder: Path, tasks: list[str]) -> pd.DataFrame:
     """The publisher's logs split by time, or a prepared cut that brings its own test file."""
-
-    def impressions(*paths: Path) -> pd.DataFrame:
-        tables = [read_table(path, columns)[columns] for path in paths]
-        return pd.concat(tables).drop_duplicates(SHOWN).astype(float)
-
     if not (folder / "val.parquet").exists():
-        rows = impressions(*_files(folder, "log_standard_*.csv*"))
+        rows = _impressions(_files(folder, "log_standard_*.csv*"), tasks)
         return rows.assign(part=split(rows["time_ms"].to_numpy()))
-    known, test = impressions(folder / "val.parquet"), impressions(folder / "test.parquet")
+    known, test = (_impressions([folder / f"{name}.parquet"], tasks) for name in ("val", "test"))
     known["part"], test["part"] = split(known["time_ms"].to_numpy(), [0.6]), TEST
     return pd.concat([_earlier_views(folder / "user_sequences.parquet"), known, test])
+
+
+def _impressions(paths: list[Path], tasks: list[str]) -> pd.DataFrame:
+    frames = []
+    for path in paths:
+        table = read_table(path, [*SHOWN, "duration_ms", *tasks])
+        numbers = {name: as_numbers(table[name]) for name in (*SHOWN, "duration_ms")}
+        for name in SHOWN:
+            refuse(table[name], ~np.isfinite(numbers[name]), "a number")
+        frames.append(pd.DataFrame(numbers | {task: as_labels(table[task]) for task in tasks}))
+    return pd.concat(frames).drop_duplicates(SHOWN)
 
 
 def _earlier_views(path: Path) -> pd.DataFrame:

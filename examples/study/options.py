@@ -48,7 +48,7 @@ def parse_options(
     )
     add("--trials", type=_between(1, 1000), default=12, help="a round of tuning (%(default)s)")
     add("--seeds", type=_between(2, 64), default=6, help="models tested a method (%(default)s)")
-    add("--steps", type=_between(1, 10**6), default=400, help="at least one pass (%(default)s)")
+    add("--steps", type=_between(1, 10**6), default=400, help="more on a large log (%(default)s)")
 
     options = parser.parse_args(argv)
     options.task = list(dict.fromkeys(options.task))

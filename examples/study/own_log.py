@@ -70,9 +70,7 @@ def load(path: Path, options: argparse.Namespace) -> Log:
 def _feature_names(table: pd.DataFrame, roles: list[str], options: argparse.Namespace) -> list[str]:
     for name in options.features:
         if name in roles and name != options.user:
-            raise InputError(
-                f"{name!r} is the list, a task, the time or the propensity: no feature"
-            )
+            raise InputError(f"{name!r} has another role, so it cannot be among --features")
     names = options.features or [name for name in table.columns if name not in roles]
     names = sorted(set(names) - set(options.drop))
     if not 0 < len(names) <= MAX_COLUMNS:

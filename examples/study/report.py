@@ -71,7 +71,7 @@ def verdict(study: Study) -> str:
         lines += [f"  {name} by {_gain(result, bce)}" for name, result in better]
     else:
         lines = [
-            "Verdict: no detectable lift over BCE alone. The intervals rule out any lift above "
+            "Verdict: no detectable lift over BCE alone. The highest interval ends at "
             f"{max(r.high for _, r in rivals):+.4f}."
         ]
     if worse := [name for name, r in rivals if r.high < 0]:

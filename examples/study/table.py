@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from study.log import InputError
 
 # By default one empty cell turns integers into floats, which merges 64-bit ids.
 EXACT_INTEGERS = {pa.int64(): pd.Int64Dtype(), pa.uint64(): pd.UInt64Dtype()}
+NAMELESS = re.compile(r"\s*|Unnamed: \d+|__index_level_\d+__")  # Also as pandas saves its index.
 WORDS = {"true": 1, "yes": 1, "t": 1, "y": 1, "false": 0, "no": 0, "f": 0, "n": 0}
 
 
@@ -39,7 +41,9 @@ def read_table(path: Path, required: Sequence[str], text: Sequence[str] = ()) ->
         raise InputError(f"{path} is not UTF-8 text; save it as UTF-8 CSV, or .parquet") from None
     except (pa.ArrowException, OSError, csv.Error) as error:
         raise InputError(f"cannot read {path}: {error}") from None
-    table = table.select([i for i, name in enumerate(table.column_names) if canonical(name)])
+    table = table.select(
+        [i for i, name in enumerate(table.column_names) if not NAMELESS.fullmatch(name)]
+    )
     names = [canonical(name) for name in table.column_names]
     if repeated := pd.Index(names)[pd.Index(names).duplicated()].tolist():
         raise InputError(f"{path} has more than one column named {repeated[0]!r}")

@@ -15,11 +15,12 @@ from numpy.typing import NDArray
 import difrank
 from difrank.data import Lists
 from difrank.nn import PolicyHead, SharedBottom
-from study.log import TEST, TRAIN, Log
+from study.log import TEST, TRAIN, VALIDATION, Log
 
 HIDDEN = (32,)
 BATCH_SLOTS = 1024
 MAX_ITEMS = 128
+MAX_TRIAL_STEPS = 1000
 SCORES = {"logit": jnp.positive, "log p": jax.nn.log_sigmoid, "p": jax.nn.sigmoid}
 
 Settings = Mapping[str, Any]
@@ -87,14 +88,18 @@ class Trainer:
         self.parts = log.parts[rows[:, 0]]
         self.batch_size = max(BATCH_SLOTS // self.rows.shape[1], 8)
         one_pass = -(-len(self.rows) // self.batch_size)
-        self.steps = max(steps, one_pass)
+        # On a large log only the final models see every row.
+        self.steps = {
+            TRAIN: max(steps, min(one_pass, MAX_TRIAL_STEPS)),
+            VALIDATION: max(steps, one_pass),
+        }
 
     def train(
         self, term: Term, settings: Sequence[Settings], seeds: Sequence[int], last_part: int
     ) -> Runs:
         """One model for each pair of settings and seed, trained on the parts up to `last_part`."""
         lists = np.flatnonzero(self.parts <= last_part).astype(np.int32)
-        shape = (self.steps, self.batch_size)
+        shape = (self.steps[last_part], self.batch_size)
         order = np.stack([np.resize(_passes(lists, shape, seed), shape) for seed in seeds])
         numeric = [{**run, "score": list(SCORES).index(run["score"])} for run in settings]
         stacked = {
@@ -118,7 +123,7 @@ def _training_lists(log: Log, topn: int) -> NDArray:
     width = max(min(round(2 * lists.lengths.mean()), MAX_ITEMS), 2 * topn)
     hands = -(-lists.lengths // width)
     owner = lists.list_of_row
-    turn = np.argsort(np.argsort(owner, kind="stable"))
+    turn = np.argsort(np.argsort(owner, kind="stable"))  # Consecutive within each list.
     dealt = Lists((np.cumsum(hands) - hands)[owner] + turn % hands[owner])
     return dealt.pad(rows.astype(np.int32) + 1) - 1
 
@@ -166,9 +171,8 @@ def _train(
 
     def step(state: Any, inputs: tuple[Array, Array]) -> tuple[Any, None]:
         (params, moments), (key, members) = state, inputs
-        updates, moments = optimizer.update(
-            jax.grad(loss)(params, key, lists[members]), moments, params
-        )
+        gradient = jax.grad(loss)(params, key, lists[members])
+        updates, moments = optimizer.update(gradient, moments, params)
         return (optax.apply_updates(params, updates), moments), None
 
     init_key, key = jax.random.split(jax.random.key(seed))
