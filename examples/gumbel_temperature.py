@@ -47,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         right.set(title="The relaxed rate is not the achieved rate", ylabel="task rate")
         for axes in (left, right):
             axes.set(xscale="log", xlabel="temperature")
-            axes.legend(loc=(0.52, 0.68))
+            axes.legend(loc=(0.02, 0.5))
     print(f"Plot saved to {options.plot}")
 
 

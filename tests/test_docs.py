@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+import difrank
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -23,3 +25,11 @@ def test_page_runs(page, tmp_path, monkeypatch, usual_promotion):
     exec(compile(code_of(page), str(page), "exec"), names)
     if page.name == "README.md":
         assert names["loss"] < -2.9  # It has learned to fill all three slots.
+
+
+def test_every_public_function_is_in_the_reference_with_an_example():
+    reference = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+    for name in difrank.__all__:
+        assert f":: difrank.{name}\n" in reference
+        member = getattr(difrank, name)
+        assert not callable(member) or ">>>" in member.__doc__, name

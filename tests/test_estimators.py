@@ -92,6 +92,13 @@ def test_score_function_credits_a_batch_wide_objective_to_every_list():
     assert_unbiased(estimates, (value, gradient.reshape(2, 2)))
 
 
+def test_score_function_skips_the_lists_that_its_metric_skips():
+    estimator = difrank.score_function(difrank.recall_metric)
+    labels = np.stack([REWARDS, 0 * REWARDS])
+    assert estimator(KEY, np.zeros((2, 4)), labels) == 0.5
+    assert estimator(KEY, np.zeros((2, 4)), labels, require_relevant=True) == 1
+
+
 def test_the_baseline_removes_a_constant_objective():
     estimator = difrank.score_function(lambda scores: jnp.full(scores.shape[:-1], 7.0))
     assert_allclose(jax.grad(estimator, 1)(KEY, SCORES), 0, atol=1e-6)

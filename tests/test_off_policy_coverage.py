@@ -1,18 +1,10 @@
 """Coverage and width of the off-policy intervals, in the worlds of the coverage benchmark."""
 
-import importlib.util
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
 import pytest
 
-# By path, since the package that measures test coverage has the same name.
-spec = importlib.util.spec_from_file_location(
-    "interval_coverage", Path(__file__).parent.parent / "benchmarks" / "coverage.py"
-)
-worlds = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(worlds)
+import interval_coverage as worlds
 
 
 def measure(world, repeats):

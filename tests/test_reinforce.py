@@ -107,7 +107,7 @@ def test_nan_scores_give_nan():
 
 
 def test_clipping_is_biased_as_stated():
-    loss = functools.partial(difrank.reinforce_loss, max_weight=1.5)
+    loss = functools.partial(difrank.reinforce_loss, clip_weight=1.5)
     target = enumeration.slate_probs(SCORES, SLATES)
     kept = np.minimum(1, 1.5 * PROPENSITIES / target)
     assert kept.min() < 0.5

@@ -22,7 +22,7 @@ from difrank._policy.slates import EMPTY, take_slots
 from difrank._policy.softmax import policy_scores
 
 
-@compiled("reduce_fn", positive=("max_weight",), check_values=shown.check_logged)
+@compiled("reduce_fn", positive=("clip_weight",), check_values=shown.check_logged)
 def doubly_robust_loss(
     scores: ArrayLike,
     actions: ArrayLike,
@@ -32,7 +32,7 @@ def doubly_robust_loss(
     propensities: ArrayLike | None,
     rank_weights: ArrayLike | None = None,
     where: ArrayLike | None = None,
-    max_weight: ArrayLike | None = None,
+    clip_weight: ArrayLike | None = None,
     reduce_fn: ReduceFn | None = jnp.mean,
 ) -> Array:
     r"""The exact reward under a model, corrected by importance-weighted REINFORCE on its errors.
@@ -50,7 +50,7 @@ def doubly_robust_loss(
         propensities: `[...]`; None for actions drawn from `scores`.
         rank_weights: $w$, `[k]`. None counts every slot fully.
         where: True for real items.
-        max_weight: Caps $\rho$, which trusts the model more.
+        clip_weight: Caps $\rho$, which trusts the model more.
         reduce_fn: Reduces over the non-empty lists; None returns `[...]`.
 
     Example:
@@ -75,7 +75,7 @@ def doubly_robust_loss(
         errors = discounts * feedback.rewards - expected
     else:
         errors = feedback.rewards - expected.sum(-1, keepdims=True)
-    ratio = shown.importance_weights(feedback, propensities, max_weight)
+    ratio = shown.importance_weights(feedback, propensities, clip_weight)
     correction = shown.with_policy_gradient(
         ratio * errors.sum(-1), feedback.log_probs, ratio[..., None] * shown.rewards_to_go(errors)
     )
@@ -136,7 +136,7 @@ def _check_examination(examination: ArrayLike, where: ArrayLike | None = None, *
         shown.check_probabilities("examination", examination, where)
 
 
-@compiled("reduce_fn", positive=("max_weight",), check_values=_check_examination)
+@compiled("reduce_fn", positive=("clip_weight",), check_values=_check_examination)
 def debiased_click_loss(
     scores: ArrayLike,
     clicks: ArrayLike,
@@ -144,7 +144,7 @@ def debiased_click_loss(
     *,
     rank_weights: ArrayLike | None = None,
     where: ArrayLike | None = None,
-    max_weight: ArrayLike | None = None,
+    clip_weight: ArrayLike | None = None,
     reduce_fn: ReduceFn | None = jnp.mean,
 ) -> Array:
     r"""`expected_reward_loss` on clicks that are corrected for their position.
@@ -161,7 +161,7 @@ def debiased_click_loss(
             that policy's `exposure`, with the positions' chances as rank weights.
         rank_weights: `[k]`, as in `expected_reward`.
         where: True for real items.
-        max_weight: Caps $1 / e$. This lowers variance and adds bias.
+        clip_weight: Caps $1 / e$. This lowers variance and adds bias.
         reduce_fn: Reduces over the non-empty lists; None returns `[...]`.
 
     Example:
@@ -171,6 +171,6 @@ def debiased_click_loss(
     scores, mask = policy_scores(scores, where)
     examination = per_item("examination", examination, scores, mask)
     ratios = 1 / shown.constant_probabilities(examination, mask, scores)
-    rewards = per_item("clicks", clicks, scores, mask) * shown.capped(ratios, max_weight)
+    rewards = per_item("clicks", clicks, scores, mask) * shown.capped(ratios, clip_weight)
     value = reward_of(scores, jax.lax.stop_gradient(rewards), as_rank_weights(rank_weights, scores))
     return safe_reduce(-value, mask.any(-1), reduce_fn)

@@ -29,7 +29,7 @@ from difrank._estimators import shown
     "topk_correction",
     "axis_name",
     "reduce_fn",
-    positive=("max_weight",),
+    positive=("clip_weight",),
     check_values=shown.check_logged,
 )
 def reinforce_loss(
@@ -40,7 +40,7 @@ def reinforce_loss(
     baseline: ArrayLike | None = None,
     propensities: ArrayLike | None = None,
     where: ArrayLike | None = None,
-    max_weight: ArrayLike | None = None,
+    clip_weight: ArrayLike | None = None,
     self_normalize: bool = False,
     topk_correction: int | None = None,
     axis_name: AxisName = None,
@@ -67,7 +67,7 @@ def reinforce_loss(
         propensities: `[...]`, the logging policy's probability of the pick or whole slate. Leave
             it out only if the actions were drawn from `scores`, as by `sample_slate`.
         where: True for real items.
-        max_weight: Caps $w$. This lowers variance and adds bias.
+        clip_weight: Caps $w$. This lowers variance and adds bias.
         self_normalize: Divides $w$ by its mean over the batch, and differentiates that ratio. It
             is consistent but not unbiased, and is its own baseline.
         topk_correction: For single logged picks, when $K$ items will be shown: the objective
@@ -87,7 +87,7 @@ def reinforce_loss(
     """
     axis_name, reduce_fn = over_shards(axis_name, reduce_fn)
     feedback = shown.read_feedback(scores, actions, rewards, where)
-    weights = shown.importance_weights(feedback, propensities, max_weight)
+    weights = shown.importance_weights(feedback, propensities, clip_weight)
     reward = feedback.rewards.sum(-1)
     if self_normalize:
         if baseline is not None or topk_correction is not None:

@@ -36,8 +36,8 @@ def score_function(
     Args:
         objective: `objective(scores, *args, **kwargs)`, giving one number for each list, or one
             for the whole batch (which is noisier). Its scores only encode a sampled ranking: they
-            fall with the rank, and are -inf for items not shown. It is passed `where`, and
-            `reduce_fn=None`, if it has those keywords, as all metrics do.
+            fall with the rank, and are -inf for items not shown. It is passed `where` and a
+            `reduce_fn` if it has those keywords, as all metrics do.
         samples: $S$. With one sample there is no baseline.
         topn: How many ranks to draw; fewer are faster and less noisy. None follows the objective's
             own `topn` if it has one, and otherwise ranks every item.
@@ -79,7 +79,10 @@ def score_function(
         )
         if "where" in keywords and where is not None:
             kwargs["where"] = where
-        if "reduce_fn" in keywords:
+        reports_counted = "reduce_fn" in keywords and not on_host
+        if reports_counted:
+            kwargs["reduce_fn"] = _with_counted
+        elif "reduce_fn" in keywords:
             kwargs["reduce_fn"] = None
 
         def evaluate(ranking: Array) -> Array:
@@ -87,15 +90,22 @@ def score_function(
                 return _call_on_host(objective, is_list.shape, ranking, args, kwargs)
             return as_float("the objective's result", objective(ranking, *args, **kwargs))
 
-        values = jax.vmap(evaluate)(rankings)
+        values, counted = jax.vmap(evaluate)(rankings), True
+        if reports_counted:
+            values, counted = values[:, 0], values[0, 1] > 0
         if values.shape[1:] not in ((), is_list.shape):
             raise ValueError(
                 f"the objective returned shape {values.shape[1:]}; "
                 f"expected {is_list.shape}, one number for each list, or a scalar"
             )
-        return _attach_gradient(values, log_probs, is_list, reduce_fn=reduce_fn)
+        return _attach_gradient(values, log_probs, is_list & counted, reduce_fn=reduce_fn)
 
     return estimate
+
+
+def _with_counted(a: Array, where: Array | None = None) -> Array:
+    """A `reduce_fn` that keeps each list's value, and whether the metric counts that list."""
+    return jnp.stack([a, jnp.ones_like(a) if where is None else where.astype(a.dtype)])
 
 
 @compiled("samples", "size", "takes_slate")

@@ -102,15 +102,15 @@ def constant_probabilities(values: Array, where: Array, like: Array) -> Array:
     return nan_unless((values > 0) & (values <= 1 + _ROUNDING), values)
 
 
-def capped(weights: Array, max_weight: ArrayLike | None) -> Array:
+def capped(weights: Array, clip_weight: ArrayLike | None) -> Array:
     """Importance weights, clipped only if the caller asks for it."""
-    if max_weight is None:
+    if clip_weight is None:
         return weights
-    return jnp.minimum(weights, positive_scalar(max_weight, weights))
+    return jnp.minimum(weights, positive_scalar(clip_weight, weights))
 
 
 def importance_weights(
-    feedback: Feedback, propensities: ArrayLike | None, max_weight: ArrayLike | None
+    feedback: Feedback, propensities: ArrayLike | None, clip_weight: ArrayLike | None
 ) -> Array:
     """The constant ratio of each slate's probability to its propensity, shaped `[...]`."""
     log_prob = jax.lax.stop_gradient(feedback.log_probs).sum(-1)
@@ -124,7 +124,7 @@ def importance_weights(
             "the probability of each list's pick or whole slate"
         )
     propensities = constant_probabilities(propensities, feedback.is_list, log_prob)
-    return capped(jnp.exp(log_prob - jnp.log(propensities)), max_weight)
+    return capped(jnp.exp(log_prob - jnp.log(propensities)), clip_weight)
 
 
 def mean_of_others(values: Array, where: Array, axes: tuple[int, ...], name: AxisName) -> Array:
