@@ -49,8 +49,9 @@ class SharedBottom(nn.Module):
             raise ValueError(f"tasks must be distinct names, such as ('click',); got {tasks!r}")
         x = as_float("features", features)
         for depth, width in enumerate(self.hidden):
-            x = nn.relu(nn.Dense(width, name=f"bottom_{depth}")(x))
-        return jnp.concatenate([nn.Dense(1, name=f"head_{task}")(x) for task in tasks], axis=-1)
+            x = nn.relu(nn.Dense(width, dtype=x.dtype, name=f"bottom_{depth}")(x))
+        heads = [nn.Dense(1, dtype=x.dtype, name=f"head_{task}")(x) for task in tasks]
+        return jnp.concatenate(heads, axis=-1)
 
 
 class ValueModel(nn.Module):
@@ -111,12 +112,12 @@ class PolicyHead(nn.Module):
     @nn.compact
     def __call__(self, features: ArrayLike, logits: ArrayLike) -> Array:
         logits = as_float("logits", logits)
-        inputs = jnp.concatenate([as_float("features", features).astype(logits.dtype), logits], -1)
-        x = nn.relu(nn.Dense(self.width, name="hidden")(jax.lax.stop_gradient(inputs)))
+        x = jnp.concatenate([as_float("features", features).astype(logits.dtype), logits], axis=-1)
+        x = nn.relu(nn.Dense(self.width, dtype=x.dtype, name="hidden")(jax.lax.stop_gradient(x)))
         # A bias would shift all scores alike, which no ranking notices.
-        return nn.Dense(1, use_bias=False, kernel_init=nn.initializers.zeros, name="output")(x)[
-            ..., 0
-        ]
+        zeros = nn.initializers.zeros
+        output = nn.Dense(1, use_bias=False, dtype=x.dtype, kernel_init=zeros, name="output")
+        return output(x)[..., 0]
 
 
 class RankerOutput(NamedTuple):

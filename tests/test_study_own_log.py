@@ -63,6 +63,12 @@ def test_columns_with_a_role_are_no_features(read):
     ]
 
 
+def test_codes_made_of_digits_are_categories(read):
+    versions = FRAME["item_id"].map("2.{0}.{0}".format)
+    log = read(FRAME.assign(version=versions), *ROLES, "--features", "version")
+    assert log.notes[1:] == ["Categorical features: version."]
+
+
 def test_features_can_be_chosen_and_declared_categorical(read):
     log = read(FRAME, *ROLES, "--features", "Quality,user", "genre", "--categorical", "user")
     assert log.notes[1:] == ["Categorical features: genre, user.", "Numeric features: quality."]

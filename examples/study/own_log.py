@@ -16,7 +16,8 @@ from study.log import TEST, TRAIN, InputError, Log, of_list, split
 from study.table import as_labels, as_numbers, as_times, is_empty, read_table, refuse, trimmed
 
 MAX_COLUMNS = 2000
-NUMBER_LIKE = "[-\u2212+$€£¥( ]*[0-9][0-9.,' \u00a0\u202f]*(e.?[0-9]+)?[-%$€£) ]*"
+DIGITS = "[0-9]+([.,' \u00a0\u202f][0-9]{3})*([.,][0-9]+)?(e.?[0-9]+)?"
+NUMBER_LIKE = f"[-\u2212+$€£¥( ]*{DIGITS}[-%$€£) ]*"
 ID_NAME = re.compile(r"(.*[\W_]|user|item|movie|video|product|doc|ad|author|query|session)?u?id")
 
 
