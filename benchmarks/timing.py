@@ -27,22 +27,25 @@ class Budget:
         for run in contenders.values():
             jax.block_until_ready(run())  # compiles
         repeats = {
-            name: int(np.clip(2e-3 / seconds(run), 1, 50)) for name, run in contenders.items()
+            name: int(np.clip(5e-3 / seconds(run), 1, 100)) for name, run in contenders.items()
         }
         times: dict[str, list[float]] = {name: [] for name in contenders}
-        deadline = time.perf_counter() + (0.3 if self.quick else 3)
+        deadline = time.perf_counter() + (0.3 if self.quick else 1.5)
         for round_number in range(7 if self.quick else 25):
             for name, run in contenders.items():
-                times[name].append(np.mean([seconds(run) for _ in range(repeats[name])]))
+                times[name].append(seconds(run, repeats[name]))
             if round_number >= 2 and time.perf_counter() > deadline:
                 break
         return {name: 1e3 * float(np.median(values)) for name, values in times.items()}
 
 
-def seconds(run: Contender) -> float:
+def seconds(run: Contender, repeats: int = 1) -> float:
+    """The time of one call. Calls are queued back to back, as a training loop queues them."""
     start = time.perf_counter()
-    jax.block_until_ready(run())
-    return time.perf_counter() - start
+    for _ in range(repeats):
+        result = run()
+    jax.block_until_ready(result)
+    return (time.perf_counter() - start) / repeats
 
 
 def jitted(function: Callable[[Case], Any], case: Case) -> Contender:

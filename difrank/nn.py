@@ -32,7 +32,7 @@ class SharedBottom(nn.Module):
         hidden: The widths of the shared layers; `()` gives a linear model.
 
     Example:
-        >>> import difrank.nn, jax, jax.numpy as jnp
+        >>> import difrank.nn
         >>> model = difrank.nn.SharedBottom(tasks=("click", "like"), hidden=(8,))
         >>> logits, variables = model.init_with_output(jax.random.key(0), jnp.ones((4, 5, 3)))
         >>> logits.shape, sorted(variables["params"])
@@ -100,7 +100,7 @@ class PolicyHead(nn.Module):
         width: The width of its one hidden layer.
 
     Example:
-        >>> import difrank.nn, jax, jax.numpy as jnp
+        >>> import difrank.nn
         >>> features, logits = jnp.ones((2, 3)), jnp.ones((2, 1))
         >>> head = difrank.nn.PolicyHead()
         >>> head.init_with_output(jax.random.key(0), features, logits)[0].tolist()
@@ -147,7 +147,7 @@ class MultiTaskRanker(nn.Module):
         policy_head: Add a learned correction to the value model's score.
 
     Example:
-        >>> import difrank.nn, jax, jax.numpy as jnp
+        >>> import difrank.nn
         >>> ranker = difrank.nn.MultiTaskRanker(("click", "like"), task_weights=(1.0, 4.0))
         >>> features = jnp.ones((8, 20, 3))
         >>> logits, scores = ranker.apply(ranker.init(jax.random.key(0), features), features)

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 
 import difrank
 import enumeration
-from difrank._estimators.pl_rank import slate_gradient
+from difrank._estimators.pl_rank import slate_estimate
 
 KEY = jax.random.key(0)
 SCORES, REWARDS = np.array([0.4, -0.3, 1.0, -1.2]), np.array([0.0, 1.0, 2.0, 1.0])
@@ -33,7 +33,9 @@ def assert_unbiased(estimates, truth):
 @pytest.mark.parametrize("spread", [1, 25])
 def test_pl_rank_is_unbiased_by_enumeration(spread):
     case = (jnp.asarray(a, float) for a in (spread * SCORES, REWARDS, WEIGHTS))
-    gradients = jax.vmap(functools.partial(slate_gradient, *case))(jnp.asarray(SLATES, jnp.int32))
+    _, gradients = jax.vmap(functools.partial(slate_estimate, *case))(
+        jnp.asarray(SLATES, jnp.int32)
+    )
     mean = enumeration.slate_probs(spread * SCORES, SLATES) @ np.asarray(gradients, float)
     assert_allclose(
         mean, enumeration.expected_reward(spread * SCORES, REWARDS, WEIGHTS)[1], atol=1e-5
@@ -97,6 +99,33 @@ def test_score_function_skips_the_lists_that_its_metric_skips():
     labels = np.stack([REWARDS, 0 * REWARDS])
     assert estimator(KEY, np.zeros((2, 4)), labels) == 0.5
     assert estimator(KEY, np.zeros((2, 4)), labels, require_relevant=True) == 1
+
+
+@pytest.mark.parametrize(
+    "objective",
+    [
+        lambda scores, labels: difrank.ndcg_metric(scores, labels),
+        lambda scores, labels, **options: difrank.ndcg_metric(scores, labels, **options),
+        lambda *args, reduce_fn, where: (
+            1 - (1 - difrank.ndcg_metric(*args, where=where, reduce_fn=reduce_fn))
+        ),
+    ],
+    ids=["no keywords", "any keywords", "shifted"],
+)
+def test_padding_stays_out_of_a_wrapped_metric(objective):
+    arguments = KEY, SCORES, [1, 0, 0, np.nan]
+    expected = difrank.score_function(difrank.ndcg_metric)(*arguments, where=[1, 1, 1, 0])
+    assert_allclose(
+        difrank.score_function(objective)(*arguments, where=[1, 1, 1, 0]), expected, 1e-6
+    )
+    assert 0.5 < expected < 1
+
+
+def test_score_function_on_a_negated_metric():
+    def loss(scores, labels, **options):
+        return -difrank.recall_metric(scores, labels, **options)
+
+    assert difrank.score_function(loss)(KEY, SCORES, REWARDS, require_relevant=True) == -1
 
 
 def test_the_baseline_removes_a_constant_objective():

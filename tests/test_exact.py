@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 import difrank
 import enumeration
 import oracle
-from difrank._policy.quadrature import integral
+from difrank._policy.quadrature import lanes
 
 SCORES, REWARDS = np.log([0.5, 0.3, 0.2]), np.array([0.0, 1.0, 2.0])
 
@@ -77,7 +77,9 @@ def test_the_dense_reference_agrees_with_enumeration():
         assert_allclose(got, truth, atol=1e-7)
 
 
-@pytest.mark.parametrize(("items", "ranks"), [(1, 4), (16, 10), (21, 2), (45, 10), (300, 30)])
+@pytest.mark.parametrize(
+    ("items", "ranks"), [(1, 4), (16, 10), (21, 2), (21, 10), (45, 10), (300, 30)]
+)
 def test_against_the_dense_reference_with_masks(items, ranks):
     rng = np.random.default_rng(items)
     scores = np.tile(awkward_scores(rng, items, ranks), (2, 1))
@@ -108,6 +110,27 @@ def test_a_catalogue_of_two_groups_against_a_markov_chain(ranks):
         )
         assert_accurate(value, truth[0], 1)
         assert_accurate(gradient, np.repeat(truth[1] / sizes, sizes), 0.01)
+
+
+def test_a_million_items_in_a_batch_are_summed_in_blocks():
+    rng = np.random.default_rng(7)
+    scores, rewards = rng.normal(size=(2, 4, 400_003)).astype(np.float32)
+    together, alone = each_list(scores, rewards, dcg(3)), each_list(scores[1], rewards[1], dcg(3))
+    assert_allclose(together[1][1], alone[1], rtol=1e-3, atol=1e-8)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_rewards_with_a_large_offset(ranks):
+    truth = enumeration.expected_reward(SCORES, REWARDS, dcg(ranks))[1]
+    assert_accurate(each_list(SCORES, REWARDS + 1e6, dcg(ranks))[1], truth, 0)
+
+
+def test_large_integers_do_not_wrap_around():
+    assert difrank.expected_reward([0.0, 0.0], np.array([2**32, 0])) == 2.0**31
+
+
+def test_no_lists():
+    assert difrank.selection_probs(np.zeros((0, 50)), topn=2).shape == (0, 50)
 
 
 def test_a_certain_outcome_has_no_gradient():
@@ -165,6 +188,8 @@ def test_a_second_derivative_is_right_or_raises():
         for outer in (jax.jacfwd, jax.jacrev):
             with pytest.raises(NotImplementedError, match="first derivatives only"):
                 jax.eval_shape(outer(jax.grad(function)), SCORES)
+        with pytest.raises(NotImplementedError):
+            jax.eval_shape(jax.hessian(lambda s, f=function: jax.lax.map(f, s[None])[0]), SCORES)
 
 
 @pytest.mark.parametrize(("items", "ranks"), [(6, 6), (16, 10), (120, 10)])
@@ -189,10 +214,11 @@ def test_ranks_that_nothing_can_fill():
 def test_nan_spoils_its_own_list_only(items, nan):
     scores = np.random.default_rng(4).normal(size=(2, items))
     scores[0, -1] = nan
+    scores[0, 2:-1] = -np.inf  # The head then has free places.
     values, gradients = each_list(scores, np.ones_like(scores).cumsum(-1), dcg(3))
     assert np.isnan(values[0]) and np.isnan(gradients[0]).any()
     assert np.isfinite(values[1]) and np.isfinite(gradients[1]).all()
-    assert np.isnan(difrank.rank_probs(scores, topn=3)[0]).all()
+    assert np.isnan(difrank.rank_probs(scores, topn=3)[0, :2]).all()
 
 
 @pytest.mark.parametrize("spread", [1, 10])
@@ -212,7 +238,7 @@ def test_the_accelerator_schedule_gives_the_same_result(monkeypatch):
     rng = np.random.default_rng(6)
     case = 3 * rng.normal(size=(1500, 20)), rng.normal(size=(1500, 20)), dcg(3)
     on_cpu = each_list(*case)
-    monkeypatch.setattr(integral, "CPU_LANES", integral.ACCELERATOR_LANES)
+    monkeypatch.setattr(lanes, "CPU_STEP", lanes.ACCELERATOR_STEP)
     jax.clear_caches()
     for got, expected in zip(each_list(*case), on_cpu, strict=True):
         assert_allclose(got, expected, atol=1e-5)

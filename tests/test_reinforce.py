@@ -101,6 +101,21 @@ def test_a_logged_action_that_the_policy_rules_out_has_no_weight():
     assert np.isnan(difrank.reinforce_loss(scores, 1, 1.0))
 
 
+def test_a_propensity_too_small_for_float32_goes_in_as_a_logarithm():
+    scores, slate = np.zeros(10_000, np.float32), np.arange(10)
+    logged = -np.log(10_000 - slate).sum()
+    loss = difrank.reinforce_loss(scores, slate, 1.0, log_propensities=logged + np.log(2))
+    assert_allclose(loss, -0.5, rtol=1e-4)
+    with jax.enable_x64(False), pytest.raises(ValueError, match="log_propensities"):
+        difrank.reinforce_loss(scores, slate, 1.0, propensities=np.exp(logged))
+
+
+def test_a_slates_total_is_not_discounted_again():
+    options = {"propensities": 0.5, "rank_weights": [0.5]}
+    assert difrank.doubly_robust_loss([0.0, 0.0], [1], 1.0, [0, 0], **options) == -1
+    assert difrank.doubly_robust_loss([0.0, 0.0], [1], [1.0], [0, 0], **options) == -0.5
+
+
 def test_nan_scores_give_nan():
     value, gradient = jax.value_and_grad(difrank.reinforce_loss)(np.array([0, np.nan, 1]), 0, 1.0)
     assert np.isnan(value) and np.isnan(gradient).any()

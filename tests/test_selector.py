@@ -40,6 +40,13 @@ def test_noise_is_not_drawn_in_low_precision():
     enumeration.assert_mean_is(difrank.sample_slate(KEY, scores, size=1), 1 / (1 + np.exp(8)))
 
 
+def test_items_far_below_the_best_keep_their_chances():
+    scores = np.array([1e8, 0, 0, np.log(2)], np.float32)
+    second = difrank.sample_slate(KEY, np.tile(scores, (20_000, 1)), size=2)[:, 1:]
+    enumeration.assert_mean_is(np.asarray(second) == np.arange(4), [0, 0.25, 0.25, 0.5])
+    assert_allclose(np.exp(difrank.slate_log_prob(scores, [0, 3])), 0.5, rtol=1e-6)
+
+
 def test_a_large_offset_does_not_round_the_noise_away():
     picks = difrank.sample_slate(KEY, np.full((20_000, 2), 1e8, np.float32), size=1)
     enumeration.assert_mean_is(picks, 0.5)

@@ -12,11 +12,23 @@ from jax import Array
 ArrayLike: TypeAlias = jax.typing.ArrayLike | Sequence[Any]
 
 
+def _without_wrapping(value: Any) -> Any:
+    """Integers too large for JAX's become floats, where a plain conversion would wrap around."""
+    if isinstance(value, Array) or not hasattr(value, "__array__"):
+        return value
+    array = np.asarray(value)
+    if array.dtype.kind in "iu" and array.size:
+        limits = np.iinfo(jax.dtypes.canonicalize_dtype(array.dtype))
+        if array.min() < limits.min or array.max() > limits.max:
+            return array.astype(np.float64)
+    return array
+
+
 def as_array(name: str, value: ArrayLike) -> Array:
     """`value` as an array of real numbers or booleans."""
     try:
-        array = jnp.asarray(value)
-    except (TypeError, ValueError) as error:
+        array = jnp.asarray(_without_wrapping(value))
+    except (TypeError, ValueError, OverflowError) as error:
         raise TypeError(f"{name} must be a rectangular array of numbers: {error}") from None
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
         raise TypeError(f"{name} has dtype {array.dtype}; expected real numbers")
@@ -33,7 +45,7 @@ def as_integers(name: str, value: ArrayLike) -> Array:
     """`value` as an array of integers; floats are refused rather than rounded."""
     array = as_array(name, value)
     if not jnp.issubdtype(array.dtype, jnp.integer):
-        raise TypeError(f"{name} has dtype {array.dtype}; expected integers")
+        raise TypeError(f"{name} has dtype {array.dtype}; expected integers that fit JAX's")
     return array
 
 

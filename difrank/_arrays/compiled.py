@@ -24,9 +24,9 @@ def _is_cacheable(option: Any) -> bool:
     return option is None or isinstance(option, int | float | str | np.number)
 
 
-def _pack(name: str, value: Any) -> Any:
+def pack(name: str, value: Any) -> Any:
     """Lists and foreign arrays as one array; `jit` would trace each number of a list alone."""
-    if isinstance(value, jax.Array) or (type(value) is np.ndarray and value.dtype.kind in "biuf"):
+    if isinstance(value, jax.Array) or (type(value) is np.ndarray and value.dtype.kind in "bf"):
         return value
     if type(value) in (list, tuple, range) or hasattr(value, "__array__"):
         return as_array(name, value)
@@ -58,9 +58,9 @@ def compiled(
                     check_positive(name, options[name])
             cacheable = all(_is_cacheable(options.get(name)) for name in static)
             result = (jitted if cacheable else function)(
-                *map(_pack, names, args),
+                *map(pack, names, args),
                 *args[len(names) :],
-                **{n: value if n in static else _pack(n, value) for n, value in options.items()},
+                **{n: value if n in static else pack(n, value) for n, value in options.items()},
             )
             if check_values is not None:
                 check_values(**dict(zip(names, args, strict=False)), **options)

@@ -21,6 +21,20 @@ def gather(values: Array, index: Array) -> Array:
     )
 
 
+def take(values: Array, index: Array) -> Array:
+    """`gather` for indices that are known to be in range, or whose result is not used."""
+    return jnp.take_along_axis(values, index, axis=-1, mode="clip", wrap_negative_indices=False)
+
+
+def place(
+    into: Array, index: Array, values: Array, combine: Callable[..., Array] = jax.lax.scatter
+) -> Array:
+    """`into[..., index] = values` in each row; drops an index that is negative or past the end."""
+    rows = tuple(range(values.ndim - 1))
+    axes = jax.lax.ScatterDimensionNumbers((), (len(rows),), (len(rows),), rows, rows)
+    return combine(into, index[..., None], values, axes, mode="drop")
+
+
 def scatter(
     values: Array,
     index: Array,
@@ -29,10 +43,7 @@ def scatter(
     empty: float = 0,
 ) -> Array:
     """Combines the values that share an index, in each row; drops an index past `size`."""
-    rows = tuple(range(values.ndim - 1))
-    axes = jax.lax.ScatterDimensionNumbers((), (len(rows),), (len(rows),), rows, rows)
-    blank = jnp.full_like(values[..., :size], empty)
-    return combine(blank, index[..., None], values, axes, mode="drop")
+    return place(jnp.full_like(values[..., :size], empty), index, values, combine)
 
 
 def running(combine: Callable[[Array, Array], Array], values: Array, offsets: Array) -> Array:

@@ -62,7 +62,7 @@ class Lists(NamedTuple):
         """The sum over each list's real items."""
         values = jnp.where(self.mask, values, 0)
         if self.start is None:
-            return values.sum(-1, keepdims=True)
+            return values.sum(-1, keepdims=True, dtype=values.dtype)
         return gather(scatter(values, self.start), self.start)
 
     def maximum(self, values: Array) -> Array:

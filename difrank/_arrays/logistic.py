@@ -1,5 +1,6 @@
 """Logistic arithmetic that is right at a logit of zero and at infinity."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -7,30 +8,44 @@ from jax import Array
 HUGE = 1e30
 
 
+@jax.custom_jvp
 def finite(scores: Array) -> Array:
-    """Replaces infinities, whose differences would be NaN. NaN stays."""
-    return jnp.where(jnp.isinf(scores), jnp.sign(scores) * HUGE, scores)
+    """Replaces infinities, whose differences would be NaN. NaN and the derivative stay."""
+    return jnp.clip(scores, -HUGE, HUGE)
 
 
+finite.defjvps(lambda change, *_: change)
+
+
+@jax.custom_jvp
 def weigh(weights: Array, values: Array) -> Array:
     """A product in which a weight of zero cancels an infinite value."""
     return weights * jnp.where((weights == 0) & jnp.isinf(values), 0, values)
 
 
-def _magnitude(x: Array) -> Array:
-    """`abs` that takes the same branch at zero as `x > 0`, so derivatives hold there."""
-    return jnp.where(x > 0, x, -x)
+weigh.defjvps(
+    lambda change, _, weights, values: change * finite(values),
+    lambda change, _, weights, values: weights * change,
+)
 
 
 def softplus(x: Array) -> Array:
     """`log(1 + exp(x))`, with one exponential for both the value and the gradient."""
-    return jnp.where(x > 0, x, 0) + jnp.log1p(jnp.exp(-_magnitude(x)))
+    # Unlike `abs` and `maximum`, these take the same branch at zero, so derivatives hold there.
+    return jnp.where(x > 0, x, 0) + jnp.log1p(jnp.exp(jnp.where(x > 0, -x, x)))
 
 
+@jax.custom_jvp
 def binary_cross_entropy(logits: Array, labels: Array) -> Array:
     """Elementwise, for labels in [0, 1]."""
-    margin = _magnitude(logits)
-    return weigh(jnp.where(logits > 0, 1 - labels, labels), margin) + jnp.log1p(jnp.exp(-margin))
+    miss = (logits > 0).astype(labels.dtype) - labels
+    return jnp.where(miss == 0, 0, miss * logits) + jnp.log1p(jnp.exp(-jnp.abs(logits)))
+
+
+binary_cross_entropy.defjvps(
+    lambda change, _, logits, labels: change * (jax.nn.sigmoid(logits) - labels),
+    lambda change, _, logits, labels: -change * finite(logits),
+)
 
 
 def clip_labels(labels: Array, high: float = jnp.inf) -> Array:

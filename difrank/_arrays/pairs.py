@@ -10,12 +10,18 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from difrank._arrays.checks import ArrayLike, as_array
+from difrank._arrays.fusion import apart, stored
 
 Items: TypeAlias = dict[str, Array]
 PairFn: TypeAlias = Callable[[Items, Items], Array]
 
 # XLA's CPU backend unrolls a sum this short, and vectorises across the items.
 BLOCK = 16
+
+
+def _stored(items: Any) -> Any:
+    """Keeps XLA from recomputing an item's features for each of its pairs."""
+    return jax.tree.map(lambda x: stored(x) if jnp.issubdtype(x.dtype, jnp.floating) else x, items)
 
 
 def sum_over_partners(pair_fn: Callable[[Any, Any], Any], items: Any, partners: Any = None) -> Any:
@@ -25,7 +31,8 @@ def sum_over_partners(pair_fn: Callable[[Any, Any], Any], items: Any, partners: 
     acts elementwise and may return a tree. Reverse mode recomputes the pairs instead of storing
     them.
     """
-    partners = items if partners is None else partners
+    items = _stored(items)
+    partners = items if partners is None else _stored(partners)
     across = jax.tree.map(lambda leaf: leaf[..., None, :], items)
 
     def block_sum(block: Any) -> Any:
@@ -78,13 +85,19 @@ def _symmetric_sum_jvp(
 symmetric_sum.defjvp(_symmetric_sum_jvp, symbolic_zeros=True)
 
 
-def all_pairs(pair_fn: Callable[[Any, Any], Array], items: Any) -> Array:
-    """`pair_fn(item i, item j)` at index `i * n + j`, for a tree of `[..., n]` arrays."""
+def all_pairs(pair_fn: Callable[[Any, Any], Array], items: Any, *, costly: bool = False) -> Array:
+    """`pair_fn(item i, item j)` at index `i * n + j`, for a tree of `[..., n]` arrays.
+
+    Fused with the final reshape, a `costly` function such as a logarithm is not vectorised.
+    """
     *lists, n = jax.tree.leaves(items)[0].shape
-    first = jax.tree.map(lambda leaf: leaf[..., :, None], items)
-    second = jax.tree.map(lambda leaf: leaf[..., None, :], items)
-    _, pairs = jnp.broadcast_arrays(jax.tree.leaves(first)[0], pair_fn(first, second))
-    return jnp.broadcast_to(pairs, (*lists, n, n)).reshape(*lists, n * n)
+
+    def square(items: Any) -> Array:
+        first = jax.tree.map(lambda leaf: leaf[..., :, None], items)
+        second = jax.tree.map(lambda leaf: leaf[..., None, :], items)
+        return jnp.broadcast_to(pair_fn(first, second), (*lists, n, n))
+
+    return (apart(square, items) if costly else square(items)).reshape(*lists, n * n)
 
 
 def compute_pairs(a: ArrayLike, op: Callable[[Array, Array], Array]) -> Array:

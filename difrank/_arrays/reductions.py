@@ -36,7 +36,6 @@ class sharded_mean:  # Lower case, as it reads as a function where it is used.
         axis_name: The mesh axis, or tuple of axes, over which lists are sharded.
 
     Example:
-        >>> import difrank, jax, jax.numpy as jnp
         >>> mean = difrank.sharded_mean("shards")
         >>> values = jnp.array([[1.0, 2.0], [6.0, 0.0]])
         >>> jax.vmap(mean, axis_name="shards")(values, where=values > 0).tolist()
@@ -84,7 +83,6 @@ def safe_reduce(a: Array, where: Array | None = None, reduce_fn: ReduceFn | None
             back with its masked entries set to 0.
 
     Example:
-        >>> import difrank, jax.numpy as jnp
         >>> a = jnp.array([1.0, 3.0, jnp.nan])
         >>> float(difrank.utils.safe_reduce(a, jnp.array([True, True, False]), jnp.mean))
         2.0

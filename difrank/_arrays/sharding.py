@@ -30,6 +30,16 @@ def _inherited_spec(shape: tuple[int, ...], source: Array) -> PartitionSpec:
     return PartitionSpec(*axes)
 
 
+def split_arrays(tree: Any) -> tuple[dict[int, Array], Callable[[dict[int, Any]], Any]]:
+    """The JAX arrays among a tree's leaves, and a function that puts others in their places."""
+    leaves, structure = jax.tree.flatten(tree)
+
+    def rebuild(arrays: dict[int, Any]) -> Any:
+        return jax.tree.unflatten(structure, [arrays.get(*item) for item in enumerate(leaves)])
+
+    return {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, Array)}, rebuild
+
+
 def auto_sharded(function: Callable[P, R]) -> Callable[P, R]:
     """Hands explicitly sharded arguments to the compiler's partitioner.
 
@@ -38,14 +48,13 @@ def auto_sharded(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def call(*args: Any, **options: Any) -> R:
-        leaves, structure = jax.tree.flatten((args, options))
-        arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, Array)}
+        arrays, rebuild = split_arrays((args, options))
         sharded = [a for a in arrays.values() if jax.typeof(a).sharding.mesh.explicit_axes]
         if not sharded:
             return function(*args, **options)
 
         def of_arrays(arrays: dict[int, Array]) -> R:
-            args, options = structure.unflatten([arrays.get(*item) for item in enumerate(leaves)])
+            args, options = rebuild(arrays)
             return function(*args, **options)
 
         source = max(sharded, key=lambda a: (any(jax.typeof(a).sharding.spec), a.ndim))

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from difrank._arrays.checks import ArrayLike, as_array
+from difrank._arrays.compiled import pack
 
 Term = Callable[..., Array]
 
@@ -24,9 +25,10 @@ class CombinedLoss(Protocol):
 def combine(**terms: Term | tuple[ArrayLike, Term]) -> CombinedLoss:
     r"""Makes one jitted loss, $\sum_t w_t \ell_t$, that also reports each term.
 
-    Every term receives all the arguments of the call, which must be arrays or pytrees of arrays;
-    bind static options such as `topn` with `functools.partial`. Weights are traced, so a schedule
-    or a sweep through `term_weights` compiles once.
+    Every term receives all the arguments of the call, which must be arrays or pytrees of arrays.
+    Bind static options such as `topn` with `functools.partial`, and drop arguments with a lambda,
+    as in `entropy=(-0.01, lambda scores, *_: difrank.entropy(scores))`. Weights are traced, so a
+    schedule or a sweep through `term_weights` compiles once.
 
     Args:
         **terms: For each name, a function that returns a scalar, or a pair `(weight, function)`.
@@ -58,8 +60,13 @@ def combine(**terms: Term | tuple[ArrayLike, Term]) -> CombinedLoss:
     def evaluate(
         weights: dict[str, Array], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Array, dict[str, Array]]:
-        values = {name: jnp.asarray(term(*args, **kwargs)) for name, term in functions.items()}
-        for name, value in values.items():
+        values = {}
+        for name, term in functions.items():
+            try:
+                values[name] = value = jnp.asarray(term(*args, **kwargs))
+            except TypeError as error:
+                error.add_note(f"In term {name!r}; every term receives all the call's arguments.")
+                raise
             if value.ndim:
                 raise ValueError(f"term {name!r} returned shape {value.shape}; expected a scalar")
         dtype = max(np.dtype("float32"), *(v.dtype for v in values.values()), key=_float_size)
@@ -74,9 +81,14 @@ def combine(**terms: Term | tuple[ArrayLike, Term]) -> CombinedLoss:
             if name not in weights:
                 raise ValueError(f"term_weights names {name!r}; the terms are {list(weights)}")
             weights[name] = _as_weight(name, weight)
+        args, kwargs = jax.tree.map(_as_argument, (args, kwargs))
         return evaluate(weights, args, kwargs)
 
     return loss
+
+
+def _as_argument(value: Any) -> Any:
+    return value if isinstance(value, Array) else pack("an argument of the combined loss", value)
 
 
 def _float_size(dtype: np.dtype) -> int:

@@ -23,11 +23,7 @@ from difrank._arrays.lists import Lists
 from difrank._arrays.logistic import HUGE, finite
 from difrank._arrays.protocols import CutoffFn, LossFn, MetricFn, RankFn
 from difrank._arrays.ranks import approx_cutoff, approx_ranks
-
-
-def _accepts(function: LossFn, keyword: str) -> bool:
-    parameters = inspect.signature(function).parameters
-    return keyword in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+from difrank._estimators.objectives import accepts
 
 
 def _described(wrapper: Any, wrapped: LossFn, prefix: str, *added: str) -> LossFn:
@@ -63,7 +59,7 @@ def _relaxed(metric_fn: MetricFn, prefix: str, rank_fn: RankFn, cutoff_fn: Cutof
     named = inspect.signature(metric_fn).parameters
     # A metric that names neither may still pass both on through **kwargs.
     relaxed = {name: fn for name, fn in stand_ins.items() if name in named} or stand_ins
-    if not all(_accepts(metric_fn, name) for name in relaxed):
+    if not all(accepts(metric_fn, name) for name in relaxed):
         raise TypeError(
             f"metric_fn must take rank_fn or cutoff_fn, or its gradient stays zero; got {metric_fn}"
         )
@@ -163,7 +159,7 @@ def gumbel_t12n(
     def noisy(scores: ArrayLike, labels: ArrayLike, *, key: Array, **options: Any) -> Array:
         scores = as_lists(scores)
         labels, options = _expand_per_item(repeat, scores, labels, options)
-        if _accepts(loss_or_metric_fn, "key"):
+        if accepts(loss_or_metric_fn, "key"):
             key, options["key"] = jax.random.split(key)
         noise = jax.random.gumbel(key, (samples, *scores.shape), scores.dtype)
         scores = repeat(scores) + jnp.asarray(beta, scores.dtype) * noise
@@ -191,7 +187,7 @@ def segment_t12n(loss_or_metric_fn: LossFn) -> LossFn:
         >>> float(difrank.segment_t12n(mrr)([2, 1, 2, 1], [1, 0, 0, 1], segments=[7, 7, 3, 3]))
         0.75
     """
-    if _accepts(loss_or_metric_fn, "segments"):
+    if accepts(loss_or_metric_fn, "segments"):
         return loss_or_metric_fn
 
     def segmented(

@@ -10,8 +10,9 @@ from jax.custom_derivatives import SymbolicZero
 
 from difrank._arrays.checks import ArrayLike, check_count, per_item
 from difrank._arrays.compiled import compiled
+from difrank._arrays.gradients import first_order_only
 from difrank._arrays.reductions import ReduceFn, safe_reduce
-from difrank._policy.exposure import as_rank_weights, exposure_change, first_order_only
+from difrank._policy.exposure import as_rank_weights, exposure_change
 from difrank._policy.quadrature.grid import STANDARD
 from difrank._policy.quadrature.integral import Result, integrate
 from difrank._policy.softmax import best_score, policy_scores, total_rate
@@ -36,7 +37,7 @@ def _by_quadrature(
 def _by_quadrature_jvp(
     nodes: int, primals: tuple[Any, ...], tangents: tuple[Any, ...]
 ) -> tuple[Array, Array]:
-    scores, rewards, weights = first_order_only(primals[:3])
+    scores, rewards, weights = map(first_order_only, primals[:3])
     score_change, reward_change, weight_change, _ = tangents
     result = _integrate(scores, rewards, weights, primals[3], nodes)
     changes = []
@@ -60,7 +61,10 @@ def reward_of(
     if len(weights) > 1:
         return _by_quadrature(scores, rewards, weights, key, nodes)
     rates = jnp.exp(scores - best_score(scores))
-    return weights[0] * (rates * rewards).sum(-1) / total_rate(rates)[..., 0]
+    total = total_rate(rates)
+    # Measured from their mean, rewards with a large offset lose no digits of the gradient.
+    mean = jax.lax.stop_gradient((rates * rewards).sum(-1, keepdims=True) / total)
+    return weights[0] * (mean + (rates * (rewards - mean)).sum(-1, keepdims=True) / total)[..., 0]
 
 
 def _each_list(

@@ -14,11 +14,12 @@ from difrank._arrays.checks import (
     positive_scalar,
 )
 from difrank._arrays.compiled import compiled
+from difrank._arrays.indexing import take
 from difrank._arrays.reductions import AxisName, ReduceFn, over_shards, safe_reduce
 from difrank._estimators import shown
 from difrank._estimators.exact import reward_of
 from difrank._policy.exposure import as_rank_weights
-from difrank._policy.slates import EMPTY, take_slots
+from difrank._policy.slates import EMPTY
 from difrank._policy.softmax import policy_scores
 
 
@@ -29,7 +30,8 @@ def doubly_robust_loss(
     rewards: ArrayLike,
     predicted_rewards: ArrayLike,
     *,
-    propensities: ArrayLike | None,
+    propensities: ArrayLike | None = None,
+    log_propensities: ArrayLike | None = None,
     rank_weights: ArrayLike | None = None,
     where: ArrayLike | None = None,
     clip_weight: ArrayLike | None = None,
@@ -48,6 +50,7 @@ def doubly_robust_loss(
         rewards: Shaped as `actions`, *before* any rank discount; or `[...]`, the slate's total.
         predicted_rewards: $\hat r$, `[..., items]`. No gradient reaches them.
         propensities: `[...]`; None for actions drawn from `scores`.
+        log_propensities: Their logarithms instead.
         rank_weights: $w$, `[k]`. None counts every slot fully.
         where: True for real items.
         clip_weight: Caps $\rho$, which trusts the model more.
@@ -70,14 +73,16 @@ def doubly_robust_loss(
     discounts = jnp.broadcast_to(discounts.astype(scores.dtype), slate.shape)
     predicted = per_item("predicted_rewards", predicted_rewards, scores, scores != -jnp.inf)
     predicted = jax.lax.stop_gradient(predicted)
-    expected = discounts * jnp.where(slate == EMPTY, 0, take_slots(predicted, slate))
-    if feedback.rewards.shape == slate.shape:
+    expected = discounts * jnp.where(slate == EMPTY, 0, take(predicted, slate))
+    discounts, expected = jnp.moveaxis(discounts, -1, 0), jnp.moveaxis(expected, -1, 0)
+    if feedback.reward_shape == as_array("actions", actions).shape:
         errors = discounts * feedback.rewards - expected
     else:
-        errors = feedback.rewards - expected.sum(-1, keepdims=True)
-    ratio = shown.importance_weights(feedback, propensities, clip_weight)
+        errors = feedback.rewards - expected.sum(0, keepdims=True)
+    ratio = shown.importance_weights(feedback, propensities, log_propensities)
+    ratio = shown.capped(ratio, clip_weight)
     correction = shown.with_policy_gradient(
-        ratio * errors.sum(-1), feedback.log_probs, ratio[..., None] * shown.rewards_to_go(errors)
+        ratio * errors.sum(0), feedback.log_probs, ratio[None] * shown.rewards_to_go(errors)
     )
     value = reward_of(scores, predicted, weights) + correction
     return safe_reduce(-value, feedback.is_list, reduce_fn)
@@ -89,7 +94,8 @@ def clipped_slate_loss(
     actions: ArrayLike,
     rewards: ArrayLike,
     *,
-    propensities: ArrayLike,
+    propensities: ArrayLike | None = None,
+    log_propensities: ArrayLike | None = None,
     epsilon: ArrayLike = 0.2,
     baseline: ArrayLike | None = None,
     where: ArrayLike | None = None,
@@ -108,6 +114,7 @@ def clipped_slate_loss(
         actions: `[...]` for one pick or `[..., k]` for a slate, as in `reinforce_loss`.
         rewards: Shaped as `actions`, or `[...]` for one reward per slate.
         propensities: `[...]`, the old policy's probability of the pick or whole slate.
+        log_propensities: Their logarithms instead.
         epsilon: $\epsilon > 0$.
         baseline: A number or `[...]`. None takes the mean total reward of the *other* lists.
         where: True for real items.
@@ -119,14 +126,16 @@ def clipped_slate_loss(
         >>> round(float(loss), 4)  # the weight of 2 is clipped
         -1.2
     """
+    if propensities is None and log_propensities is None:
+        raise TypeError("clipped_slate_loss needs propensities or log_propensities")
     axis_name, reduce_fn = over_shards(axis_name, reduce_fn)
     feedback = shown.read_feedback(scores, actions, rewards, where).per_slate()
-    ratio = shown.importance_weights(feedback, propensities, None)[..., None]
+    ratio = shown.importance_weights(feedback, propensities, log_propensities)[None]
     advantage = shown.advantages(feedback, feedback.rewards, baseline, axis_name)
     epsilon = positive_scalar(epsilon, ratio)
     free, clipped = ratio * advantage, jnp.clip(ratio, 1 - epsilon, 1 + epsilon) * advantage
     value = shown.with_policy_gradient(
-        jnp.minimum(free, clipped)[..., 0], feedback.log_probs, jnp.where(free > clipped, 0, free)
+        jnp.minimum(free, clipped)[0], feedback.log_probs, jnp.where(free > clipped, 0, free)
     )
     return safe_reduce(-value, feedback.is_list, reduce_fn)
 

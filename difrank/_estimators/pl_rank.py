@@ -6,25 +6,32 @@ from jax import Array
 
 from difrank._arrays.checks import ArrayLike, check_count, nan_unless, per_item
 from difrank._arrays.compiled import compiled
+from difrank._arrays.gradients import straight_through
+from difrank._arrays.indexing import take
 from difrank._arrays.reductions import ReduceFn, safe_reduce
-from difrank._estimators.shown import rewards_to_go, with_policy_gradient
+from difrank._estimators.shown import rewards_to_go
 from difrank._policy.exposure import as_rank_weights
-from difrank._policy.slates import EMPTY, draw_slates, is_in_slate, log_rates_left, take_slots
-from difrank._policy.softmax import best_score, policy_scores, softmax
+from difrank._policy.slates import EMPTY, draw_slates, slot_log_probs
+from difrank._policy.softmax import policy_scores, softmax
+
+_LARGEST_DRAWN_AT_ONCE = 1 << 20
 
 
-def slate_gradient(scores: Array, rewards: Array, weights: Array, slate: Array) -> Array:
-    """The PL-Rank-3 estimate from one slate of each list."""
-    is_filled = slate != EMPTY
-    weights = jnp.where(is_filled, jnp.broadcast_to(weights, slate.shape), 0)
-    earned = weights * take_slots(rewards, slate)
-    to_go = rewards_to_go(earned)
-    is_shown = is_in_slate(slate, scores)
-    # The derivative of a slot's log total rate is each item's chance of taking that slot.
-    _, pull_back = jax.vjp(lambda s: log_rates_left(s, slate, is_shown), scores)
-    (direct,) = pull_back((jnp.zeros_like(weights), weights))
-    (indirect,) = pull_back((to_go - earned, -to_go))
-    return rewards * direct + indirect
+def slate_estimate(
+    scores: Array, rewards: Array, weights: Array, slate: Array
+) -> tuple[Array, Array]:
+    """One slate's reward for each list, and PL-Rank-3's gradient from it."""
+    slots = jnp.moveaxis(slate, -1, 0)
+    weights = jnp.where(slots == EMPTY, 0, jnp.expand_dims(weights, range(1, slots.ndim)))
+    # A constant taken off all rewards leaves the true gradient as it is, with less variance.
+    usual = (softmax(scores) * rewards).sum(-1)
+    earned = weights * jnp.moveaxis(take(rewards, slate), -1, 0)
+    to_go = rewards_to_go(earned - weights * usual[None])
+    everything = jnp.ones_like(scores, bool)
+    _, pull_back = jax.vjp(lambda s: slot_log_probs(s, slate, everything), scores)
+    # The second term swaps each slot's own reward for its mean over the items that were left.
+    gradient = pull_back(to_go)[0] - (rewards - usual[..., None]) * pull_back(weights)[0]
+    return nan_unless(~jnp.isnan(usual), earned.sum(0)), gradient
 
 
 @compiled("samples", "reduce_fn")
@@ -61,19 +68,21 @@ def pl_rank_loss(
     scores, mask = policy_scores(scores, where)
     weights = jax.lax.stop_gradient(as_rank_weights(rank_weights, scores))
     rewards = jax.lax.stop_gradient(per_item("rewards", rewards, scores, mask))
-    fixed = jax.lax.stop_gradient(scores - best_score(scores))
-    slates = draw_slates(key, fixed, len(weights), check_count("samples", samples))
-
-    def slate_reward(slate: Array) -> Array:
-        earned = jnp.where(slate == EMPTY, 0, take_slots(rewards, slate))
-        return (earned * jnp.broadcast_to(weights, slate.shape)).sum(-1)
-
-    # A constant taken off all rewards leaves the true gradient as it is, with less variance.
-    usual = (softmax(fixed) * rewards).sum(-1, keepdims=True)
-    gradient = jax.vmap(slate_gradient, (None, None, None, 0))(
-        fixed, rewards - usual, weights, slates
+    fixed, keys = (
+        jax.lax.stop_gradient(scores),
+        jax.random.split(key, check_count("samples", samples)),
     )
-    value = nan_unless(~jnp.isnan(usual[..., 0]), jax.vmap(slate_reward)(slates).mean(0))
-    return safe_reduce(
-        -with_policy_gradient(value, scores, gradient.mean(0)), mask.any(-1), reduce_fn
-    )
+
+    def estimate(key: Array) -> tuple[Array, Array]:
+        return slate_estimate(fixed, rewards, weights, draw_slates(key, fixed, len(weights)))
+
+    def add_sample(totals: tuple[Array, Array], key: Array) -> tuple[tuple[Array, Array], None]:
+        return jax.tree.map(jnp.add, totals, estimate(key)), None
+
+    if samples * scores.size <= _LARGEST_DRAWN_AT_ONCE:
+        value, gradient = (part.sum(0) for part in jax.vmap(estimate)(keys))
+    else:
+        zeros = jnp.zeros_like(fixed[..., 0]), jnp.zeros_like(fixed)
+        (value, gradient), _ = jax.lax.scan(add_sample, zeros, keys)
+    value = straight_through(value, (gradient * jnp.where(scores == -jnp.inf, 0, scores)).sum(-1))
+    return safe_reduce(-value / samples, mask.any(-1), reduce_fn)

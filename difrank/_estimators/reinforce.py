@@ -39,6 +39,7 @@ def reinforce_loss(
     *,
     baseline: ArrayLike | None = None,
     propensities: ArrayLike | None = None,
+    log_propensities: ArrayLike | None = None,
     where: ArrayLike | None = None,
     clip_weight: ArrayLike | None = None,
     self_normalize: bool = False,
@@ -66,6 +67,7 @@ def reinforce_loss(
             reward to go of the *other* lists at the same position.
         propensities: `[...]`, the logging policy's probability of the pick or whole slate. Leave
             it out only if the actions were drawn from `scores`, as by `sample_slate`.
+        log_propensities: Their logarithms instead, for slates so unlikely that float32 underflows.
         where: True for real items.
         clip_weight: Caps $w$. This lowers variance and adds bias.
         self_normalize: Divides $w$ by its mean over the batch, and differentiates that ratio. It
@@ -87,22 +89,22 @@ def reinforce_loss(
     """
     axis_name, reduce_fn = over_shards(axis_name, reduce_fn)
     feedback = shown.read_feedback(scores, actions, rewards, where)
-    weights = shown.importance_weights(feedback, propensities, clip_weight)
-    reward = feedback.rewards.sum(-1)
+    weights = shown.capped(
+        shown.importance_weights(feedback, propensities, log_propensities), clip_weight
+    )
+    reward = feedback.rewards.sum(0)
     if self_normalize:
         if baseline is not None or topk_correction is not None:
             raise ValueError("self_normalize takes neither a baseline nor a topk_correction")
         mean = sharded_mean(axis_name)
         weights = divide_or_zero(weights, mean(weights, feedback.is_list))
-        credit = (reward - mean(weights * reward, feedback.is_list))[..., None]
+        credit = (reward - mean(weights * reward, feedback.is_list))[None]
     else:
         returns = shown.rewards_to_go(feedback.rewards)
         if topk_correction is not None:
             reward, returns = _top_k_corrected(feedback, topk_correction)
         credit = shown.advantages(feedback, returns, baseline, axis_name)
-    value = shown.with_policy_gradient(
-        weights * reward, feedback.log_probs, weights[..., None] * credit
-    )
+    value = shown.with_policy_gradient(weights * reward, feedback.log_probs, weights[None] * credit)
     return safe_reduce(-value, feedback.is_list, reduce_fn)
 
 
@@ -117,7 +119,7 @@ def _top_k_corrected(feedback: shown.Feedback, draws: int) -> tuple[Array, Array
     prob = jnp.clip(prob, jnp.finfo(prob.dtype).tiny, 1)
     chance_shown = -jnp.expm1(draws * jnp.log1p(-prob))
     slope = draws * (1 - prob) ** (draws - 1)
-    return (feedback.rewards * (chance_shown / prob))[..., 0], feedback.rewards * slope
+    return (feedback.rewards * (chance_shown / prob))[0], feedback.rewards * slope
 
 
 @compiled("axis_name", "reduce_fn")

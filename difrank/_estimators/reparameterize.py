@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from difrank._arrays.checks import ArrayLike, as_float, check_count, check_positive, positive_scalar
+from difrank._arrays.checks import ArrayLike, check_count, check_positive, positive_scalar
 from difrank._arrays.compiled import compiled
+from difrank._arrays.gradients import straight_through
 from difrank._arrays.ranks import approx_cutoff, approx_ranks
 from difrank._arrays.reductions import ReduceFn, safe_reduce
 from difrank._arrays.sharding import auto_sharded
+from difrank._estimators.objectives import accepts, evaluate
 from difrank._policy.gumbel import perturb
-from difrank._policy.relaxations import straight_through
 from difrank._policy.softmax import policy_scores
 
 
@@ -60,9 +61,10 @@ def reparameterize(
     check_count("samples", samples)
     check_positive("temperature", temperature)
     keywords = inspect.signature(objective).parameters
-    takes_any = any(keyword.kind is keyword.VAR_KEYWORD for keyword in keywords.values())
     is_metric = "rank_fn" in keywords and "cutoff_fn" in keywords
-    if relaxation is None and not (is_metric or takes_any):
+    if relaxation is None and not (
+        accepts(objective, "rank_fn") and accepts(objective, "cutoff_fn")
+    ):
         raise TypeError(
             "objective takes no rank_fn and cutoff_fn, so say which relaxed ranking it expects, "
             "such as relaxation=relaxed_ranks; for a hard function, use score_function"
@@ -88,25 +90,13 @@ def reparameterize(
         reduce_fn: ReduceFn | None = jnp.mean,
         **kwargs: Any,
     ) -> Array:
-        noisy, is_list = _draw(key, scores, where, samples=samples)
-        if where is not None and ("where" in keywords or takes_any):
-            kwargs["where"] = where
-        if relaxation is None:  # A metric reduces by itself: it knows which lists it skips.
-            values = jax.vmap(lambda s: of_metric(s, *args, reduce_fn=reduce_fn, **kwargs))(noisy)
-            return values.mean(0)
-        if kwargs.get("segments") is not None:
-            raise ValueError("a relaxation ranks whole rows; give each segment a row of its own")
-        if "reduce_fn" in keywords:
-            kwargs["reduce_fn"] = None
+        noisy, mask = _draw(key, scores, where, samples=samples)
+        if relaxation is None:  # A metric reduces by itself, which also serves segments.
+            kwargs |= {"reduce_fn": reduce_fn} | ({} if where is None else {"where": mask})
+            return jax.vmap(lambda sample: of_metric(sample, *args, **kwargs))(noisy).mean(0)
         rankings = relaxation(noisy, temperature=temperature, hard=hard)
-        values = jax.vmap(lambda ranking: objective(ranking, *args, **kwargs))(rankings)
-        values = as_float("the objective's result", values).mean(0)
-        if values.shape not in ((), is_list.shape):
-            raise ValueError(
-                f"the objective returned shape {values.shape}; "
-                f"expected {is_list.shape}, one number for each list, or a scalar"
-            )
-        return safe_reduce(values, is_list if values.ndim else is_list.any(), reduce_fn)
+        values, counted = evaluate(objective, rankings, mask, args, kwargs)
+        return safe_reduce(values.mean(0), counted, reduce_fn)
 
     return estimate
 
@@ -115,6 +105,6 @@ def reparameterize(
 def _draw(
     key: Array, scores: ArrayLike, where: ArrayLike | None, *, samples: int
 ) -> tuple[Array, Array]:
-    """Noisy scores `[samples, ..., items]`, -inf where masked, and which lists are real."""
+    """Noisy scores `[samples, ..., items]`, -inf where masked, and the mask."""
     scores, mask = policy_scores(scores, where)
-    return perturb(key, scores, samples), mask.any(-1)
+    return perturb(key, scores, samples), mask

@@ -28,10 +28,13 @@ class PairWeights(NamedTuple):
 
     def expand(self, batch: Batch) -> Array:
         def masked(a: Items, b: Items) -> Array:
-            return jnp.where(in_same_list(a, b), self.weigh(a, b) * a["one"], 0)
+            if batch.lists.start is None:
+                return self.weigh(a, b) * a["real"] * b["real"]  # Cheaper than comparing ids.
+            return jnp.where(in_same_list(a, b), self.weigh(a, b), 0)
 
-        one = batch.keep_nan(jnp.ones_like(batch.scores))
-        return all_pairs(masked, {**self.features, "one": one, "list": batch.lists.ids})
+        features = {name: jnp.where(batch.is_nan, jnp.nan, x) for name, x in self.features.items()}
+        lists = {"list": batch.lists.ids, "real": batch.lists.mask.astype(batch.scores.dtype)}
+        return all_pairs(masked, features | lists, costly=True)
 
 
 def _gap(name: str, a: Items, b: Items) -> Array:

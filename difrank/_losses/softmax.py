@@ -9,7 +9,7 @@ from jax import Array
 from difrank._arrays.checks import ArrayLike, as_float, positive_scalar
 from difrank._arrays.compiled import compiled
 from difrank._arrays.lists import Batch, Lists
-from difrank._arrays.logistic import binary_cross_entropy, clip_labels, softplus, weigh
+from difrank._arrays.logistic import binary_cross_entropy, clip_labels, finite, softplus, weigh
 from difrank._arrays.reductions import ReduceFn
 
 
@@ -23,7 +23,7 @@ def _shift_and_log_total(scores: Array, lists: Lists) -> tuple[Array, Array]:
 
 def _cross_entropy(scores: Array, targets: Array, lists: Lists) -> Array:
     shift, log_total = _shift_and_log_total(scores, lists)
-    return lists.total(weigh(targets, (shift - scores) + log_total))
+    return lists.total(targets) * log_total - lists.total(targets * finite(scores - shift))
 
 
 def _targets(batch: Batch) -> Array:

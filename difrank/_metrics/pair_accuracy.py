@@ -5,6 +5,7 @@ from jax import Array
 
 from difrank._arrays.checks import ArrayLike
 from difrank._arrays.compiled import compiled
+from difrank._arrays.counting import MAX_ITEMS_TO_COMPARE
 from difrank._arrays.lists import Batch, Lists, in_same_list
 from difrank._arrays.pairs import Items, sum_over_partners
 from difrank._arrays.ranking import Ranking
@@ -42,14 +43,21 @@ def opa_metric(
     batch = Batch.of(scores, labels, where, segments)
     lists = batch.lists
 
+    # On short lists one pass counts the pairs too, in the high bits of the points.
+    unit = MAX_ITEMS_TO_COMPARE**2 if batch.scores.shape[-1] <= MAX_ITEMS_TO_COMPARE else 0
+
     def half_points(a: Items, b: Items) -> Array:
         points = sum(
             won.astype("int32") for won in (a["score"] > b["score"], a["score"] >= b["score"])
         )
-        return jnp.where(in_same_list(a, b) & (a["label"] > b["label"]), points, 0)
+        return jnp.where(in_same_list(a, b) & (a["label"] > b["label"]), unit + points, 0)
 
     items = {"score": batch.scores, "label": batch.labels, "list": lists.ids}
-    right = sum_over_partners(half_points, items).astype(batch.scores.dtype) / 2
-    pairs = count_outranking(batch.labels, lists)
-    values = ratio(batch.total(right), lists.total(pairs))
-    return reduce_metric(batch, values, pairs, require_relevant, reduce_fn, nan_is_kept=True)
+    tally = sum_over_partners(half_points, items)
+    if unit:
+        tally = lists.total(tally)
+        pairs, points = (part.astype(batch.scores.dtype) for part in jnp.divmod(tally, unit))
+    else:
+        pairs = lists.total(count_outranking(batch.labels, lists))
+        points = lists.total(tally.astype(pairs.dtype))
+    return reduce_metric(batch, ratio(points / 2, pairs), pairs, require_relevant, reduce_fn)

@@ -1,7 +1,7 @@
 """How much attention each item can expect from the policy, computed without sampling."""
 
 import functools
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from difrank._arrays.checks import ArrayLike, as_array, check_count
 from difrank._arrays.compiled import compiled
+from difrank._arrays.gradients import first_order_only, straight_through
 from difrank._policy.quadrature.grid import FINE, STANDARD, Resolution
 from difrank._policy.quadrature.integral import integrate
 from difrank._policy.softmax import policy_scores, softmax
@@ -47,19 +48,6 @@ def ranks_to_fill(topn: int, scores: Array) -> int:
     return ranks
 
 
-@jax.custom_jvp
-def first_order_only(values: Any) -> Any:
-    """Marks the inputs of a derivative rule that must not itself be differentiated."""
-    return values
-
-
-@first_order_only.defjvp
-def _refuse_second_order(primals: Any, tangents: Any) -> NoReturn:
-    raise NotImplementedError(
-        "exposure and expected_reward have first derivatives only, unless a single rank has weight"
-    )
-
-
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _by_quadrature(scores: Array, weights: Array, resolution: Resolution) -> Array:
     return integrate(scores, weights, None, resolution).exposure
@@ -69,7 +57,7 @@ def _by_quadrature(scores: Array, weights: Array, resolution: Resolution) -> Arr
 def _by_quadrature_jvp(
     resolution: Resolution, primals: tuple[Array, Array], tangents: tuple[Any, Any]
 ) -> tuple[Array, Array]:
-    scores, weights = first_order_only(primals)
+    scores, weights = map(first_order_only, primals)
     score_change, weight_change = tangents
     changes = []
     if not isinstance(score_change, SymbolicZero):
@@ -108,8 +96,7 @@ def _each_rank(scores: Array, ranks: int) -> Array:
 
 def _as_probabilities(values: Array) -> Array:
     """Removes rounding past 0 and 1, and leaves the derivative as it is."""
-    fixed = jax.lax.stop_gradient(values)
-    return jnp.clip(fixed, 0, 1) + (values - fixed)
+    return straight_through(jnp.clip(values, 0, 1), values)
 
 
 @compiled()

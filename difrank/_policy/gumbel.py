@@ -6,6 +6,7 @@ from jax import Array
 
 from difrank._arrays.checks import ArrayLike, positive_scalar
 from difrank._arrays.compiled import compiled
+from difrank._arrays.gradients import straight_through
 from difrank._policy.softmax import best_score, policy_scores, softmax
 
 
@@ -29,7 +30,7 @@ def relaxed_pick(noisy: Array, temperature: ArrayLike, hard: bool) -> Array:
     if not hard:
         return soft
     pick = jax.nn.one_hot(noisy.argmax(-1), noisy.shape[-1], dtype=soft.dtype)
-    return jnp.where(is_shown, pick, 0) + (soft - jax.lax.stop_gradient(soft))
+    return straight_through(jnp.where(is_shown, pick, 0), soft)
 
 
 @compiled("hard", positive=("temperature",))

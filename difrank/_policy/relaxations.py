@@ -6,17 +6,13 @@ from jax import Array
 
 from difrank._arrays.checks import ArrayLike, check_count, nan_unless, positive_scalar
 from difrank._arrays.compiled import compiled
+from difrank._arrays.gradients import straight_through
 from difrank._arrays.logistic import finite
 from difrank._arrays.pairs import Items, sum_over_partners
 from difrank._arrays.ranks import approx_ranks, cutoff
 from difrank._arrays.reductions import divide_or_zero
 from difrank._policy.gumbel import relaxed_pick
 from difrank._policy.softmax import policy_scores
-
-
-def straight_through(hard: Array, soft: Array) -> Array:
-    """The value of `hard` with the gradient of `soft`."""
-    return jax.lax.stop_gradient(hard) + (soft - jax.lax.stop_gradient(soft))
 
 
 def _showable(scores: ArrayLike, where: ArrayLike | None) -> tuple[Array, Array]:

@@ -1,5 +1,8 @@
 """Slates drawn without replacement from softmax(scores): the Plackett-Luce model."""
 
+import functools
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,12 +16,14 @@ from difrank._arrays.checks import (
     nan_unless,
 )
 from difrank._arrays.compiled import compiled
+from difrank._arrays.indexing import item_indices, place, take
 from difrank._arrays.top import top_k
-from difrank._policy.gumbel import perturb
-from difrank._policy.softmax import best_score, policy_scores, total_rate
+from difrank._policy.gumbel import gumbel_noise
+from difrank._policy.softmax import best_score, policy_scores
 
 EMPTY = -1
 _MOST_COMPARED_SLOTS = 16
+_FAR_BELOW = 4096
 
 
 @compiled("size")
@@ -50,9 +55,21 @@ def sample_slate(
 def draw_slates(key: Array, scores: Array, size: int, samples: int | None = None) -> Array:
     """`sample_slate` on checked scores, with a leading axis if `samples` is given."""
     filled = min(size, scores.shape[-1])
-    noisy, slate = top_k(perturb(key, scores, samples), filled)
+    noise = gumbel_noise(key, scores, samples)
+    scores = jnp.broadcast_to(scores, noise.shape)
+    noisy, slate = top_k(scores - best_score(scores) + noise, filled)
+
+    def redraw(slot: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        slate, left = state
+        pick = (left - best_score(left) + noise).argmax(-1, keepdims=True).astype(slate.dtype)
+        left = jnp.where(item_indices(left) == pick, -jnp.inf, left)
+        return jnp.where(item_indices(slate) == slot, pick, slate), left
+
+    if filled > 1:  # Far below the best score the noise is rounded away: draw slot by slot then.
+        slots = filled * ((noisy < -_FAR_BELOW) & (noisy > -jnp.inf)).any().astype(jnp.int32)
+        slate, _ = jax.lax.fori_loop(jnp.zeros_like(slots), slots, redraw, (slate, scores))
     is_clean = ~jnp.isnan(scores).any(-1, keepdims=True)
-    slate = jnp.where((noisy > -jnp.inf) & jnp.broadcast_to(is_clean, slate.shape), slate, EMPTY)
+    slate = jnp.where((noisy > -jnp.inf) & is_clean, slate, EMPTY)
     return jnp.pad(slate, [(0, 0)] * (slate.ndim - 1) + [(0, size - filled)], constant_values=EMPTY)
 
 
@@ -109,7 +126,7 @@ def slate_log_prob(scores: ArrayLike, slate: ArrayLike, *, where: ArrayLike | No
             f"slate has shape {slate.shape}; expected {scores.shape[:-1]} + (k,) "
             f"for scores of shape {scores.shape}"
         )
-    return slot_log_probs(scores, in_real_lists(slate, mask), mask).sum(-1)
+    return slot_log_probs(scores, in_real_lists(slate, mask), mask).sum(0)
 
 
 def in_real_lists(slate: Array, mask: Array) -> Array:
@@ -117,57 +134,53 @@ def in_real_lists(slate: Array, mask: Array) -> Array:
     return jnp.where(mask.any(-1, keepdims=True), slate.astype(jnp.int32), EMPTY)
 
 
-def take_slots(values: Array, slate: Array) -> Array:
-    """The entry of `values` for the item in each slot. That of an empty slot is arbitrary."""
-    return jnp.take_along_axis(values, slate, axis=-1, mode="clip", wrap_negative_indices=False)
-
-
-def place_slots(into: Array, slate: Array, values: Array) -> Array:
-    """`into`, with each slot's value at the index of its item. Empty slots are skipped."""
-
-    def one_list(row: Array, slots: Array, values: Array) -> Array:
-        return row.at[slots].set(values, mode="drop", wrap_negative_indices=False)
-
-    return jnp.vectorize(one_list, signature="(n),(k),(k)->(n)")(into, slate, values)
-
-
-def is_in_slate(slate: Array, like: Array) -> Array:
+def _is_in_slate(slate: Array, like: Array) -> Array:
     """Marks the items of each list that its slate holds."""
     if slate.shape[-1] > _MOST_COMPARED_SLOTS:
-        return place_slots(jnp.zeros_like(like, bool), slate, jnp.ones_like(slate, bool))
-    position = jax.lax.broadcasted_iota(slate.dtype, like.shape, like.ndim - 1)
-    marked = jnp.zeros_like(like, bool)
-    for slot in range(slate.shape[-1]):
-        marked |= position == slate[..., slot, None]
-    return marked
-
-
-def log_rates_left(scores: Array, slate: Array, is_shown: Array) -> tuple[Array, Array]:
-    """For each slot, its item's score and the log of the total rate that it competed with.
-
-    The totals add up the items not yet shown; subtracting from 1 would cancel.
-    """
-    lowest = jnp.finfo(scores.dtype).min / 4  # Stands in for -inf, where gradients are NaN.
-    shown = jnp.where(slate == EMPTY, -jnp.inf, take_slots(scores, slate))
-    others = jnp.where(is_shown, -jnp.inf, scores)
-    best = best_score(others)
-    rates = jnp.exp(others - best)
-    log_others = best + jnp.log(total_rate(rates))
-    log_others = jnp.where(rates.sum(-1, keepdims=True) == 0, lowest, log_others)
-    terms = jnp.concatenate([jnp.maximum(shown, lowest), log_others], axis=-1)
-    return shown, jax.lax.cumlogsumexp(terms, axis=terms.ndim - 1, reverse=True)[..., :-1]
+        return place(jnp.zeros_like(like, bool), slate, jnp.ones_like(slate, bool))
+    marks = (item_indices(like) == slate[..., slot, None] for slot in range(slate.shape[-1]))
+    return functools.reduce(jnp.logical_or, marks, jnp.zeros_like(like, bool))
 
 
 def slot_log_probs(scores: Array, slate: Array, mask: Array) -> Array:
-    """The log-probability of each pick given the earlier ones; 0 for an empty slot.
+    """The log-probability of each pick given the earlier ones, `[k, ...]`; 0 for an empty slot.
 
     A list with a bad index or a NaN score is NaN in every slot.
     """
-    scores = scores - best_score(scores)
-    is_filled = slate != EMPTY
-    is_shown = is_in_slate(slate, scores)
-    shown, log_left = log_rates_left(scores, slate, is_shown)
-    log_probs = jnp.where(shown == -jnp.inf, -jnp.inf, shown - log_left)
-    # An index that is out of range, masked or repeated marks no further real item.
-    is_valid = (is_shown & mask).sum(-1, keepdims=True) == is_filled.sum(-1, keepdims=True)
-    return nan_unless(is_valid & ~jnp.isnan(log_left[..., :1]), jnp.where(is_filled, log_probs, 0))
+    is_earlier = _is_in_slate(slate[..., :-1], scores)
+    rest = jnp.where(is_earlier, -jnp.inf, scores)
+    best = jnp.maximum(jax.lax.stop_gradient(rest).max(-1), jnp.finfo(scores.dtype).min)
+    slots = jnp.moveaxis(slate, -1, 0)
+    is_filled = slots != EMPTY
+    shown = jnp.where(is_filled, jnp.moveaxis(take(scores, slate), -1, 0), -jnp.inf)
+
+    # Going up the slate, each pick joins the items that the later ones competed with. Totals are
+    # relative to the best of those items, so nothing cancels or overflows.
+    def join(rivals: tuple[Array, Array], score: Array) -> tuple[tuple[Array, Array], Any]:
+        best, total = rivals
+        new_best = jnp.maximum(best, jax.lax.stop_gradient(score))
+        rivals = new_best, total * jnp.exp(best - new_best) + jnp.exp(score - new_best)
+        return rivals, rivals
+
+    last = best, jnp.exp(rest - best[..., None]).sum(-1)
+    earlier = jax.lax.scan(join, last, shown[:-1], reverse=True)[1]
+    bests, totals = (
+        jnp.concatenate([rows, end[None]]) for rows, end in zip(earlier, last, strict=True)
+    )
+    log_probs = (shown - bests) - jnp.log(jnp.where(totals == 0, 1, totals))
+
+    is_clean = is_valid_slate(slate, mask) & ~jnp.isnan(totals[0])
+    return nan_unless(is_clean[None], jnp.where(is_filled, log_probs, 0))
+
+
+def is_valid_slate(slate: Array, mask: Array) -> Array:
+    """Whether no index of a slate is out of range, masked or repeated."""
+    slots, is_real = (jnp.moveaxis(array, -1, 0) for array in (slate, take(mask, slate)))
+    is_filled = slots != EMPTY
+    is_valid = (~is_filled | (is_real & (slots >= 0) & (slots < mask.shape[-1]))).all(0)
+    if len(slots) == 1:
+        return is_valid
+    # The marks of all slots but the last are those that `slot_log_probs` makes anyway.
+    distinct = _is_in_slate(slate[..., :-1], mask).astype(jnp.float32).sum(-1)
+    repeats_last = (is_filled[:-1] & (slots[:-1] == slots[-1:])).any(0)
+    return is_valid & (distinct == is_filled[:-1].astype(jnp.float32).sum(0)) & ~repeats_last

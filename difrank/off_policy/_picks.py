@@ -8,7 +8,7 @@ from jax import Array
 
 from difrank._arrays.checks import ArrayLike, as_float, as_integers, as_lists, as_mask, check_shape
 from difrank._arrays.compiled import compiled
-from difrank._policy.slates import take_slots
+from difrank._policy.slates import take
 from difrank.off_policy._estimate import Estimate, Options, estimate
 from difrank.off_policy._log import Faults, Log, Weighting, as_constant, named_policies
 
@@ -163,7 +163,7 @@ def _model_log(
     slot = actions[..., None].astype(jnp.int32)
     model = as_constant("predicted_rewards", predicted_rewards, target, "target_probs")
     model = jnp.where(mask, model, 0)
-    is_item = ((slot >= 0) & (slot < target.shape[-1]) & take_slots(mask, slot))[..., 0]
+    is_item = ((slot >= 0) & (slot < target.shape[-1]) & take(mask, slot))[..., 0]
     log.faults["the action is out of range or masked"] = log.is_real & ~is_item
     log.faults["predicted_rewards is missing or infinite"] = ~jnp.isfinite(model).all(-1)
     for name, given in named_policies("target_probs", target, versus).items():
@@ -172,8 +172,8 @@ def _model_log(
         probs = jnp.where(mask, probs, 0)
         is_policy = _is_probability(probs).all(-1) & (jnp.abs(probs.sum(-1) - 1) <= _SLACK)
         log.faults[f"{name} is not a distribution that sums to 1"] = log.is_real & ~is_policy
-        weights = take_slots(probs, slot) / propensities[..., None]
-        predicted = take_slots(model, slot)[..., 0]
+        weights = take(probs, slot) / propensities[..., None]
+        predicted = take(model, slot)[..., 0]
         log.policies.append(Weighting(weights, predicted, (probs * model).sum(-1)))
     return log
 

@@ -14,7 +14,7 @@ from difrank._arrays.checks import ArrayLike, as_array, as_integers, as_lists, a
 from difrank._arrays.compiled import compiled
 from difrank._arrays.sharding import may_be_partitioned
 from difrank._policy.exposure import rank_probs
-from difrank._policy.slates import EMPTY, is_in_slate, slot_log_probs
+from difrank._policy.slates import EMPTY, is_valid_slate, slot_log_probs
 from difrank.off_policy._estimate import Estimate, Options, estimate
 from difrank.off_policy._log import Log, Weighting, as_constant, named_policies
 
@@ -144,7 +144,9 @@ def position_based_ips(
 
 
 def _prefix(scores: Array, slates: Array, attention: Array) -> Array:
-    return slot_log_probs(scores, slates, jnp.ones_like(scores, bool)).cumsum(-1)
+    return jnp.moveaxis(
+        slot_log_probs(scores, slates, jnp.ones_like(scores, bool)).cumsum(0), 0, -1
+    )
 
 
 def _whole(scores: Array, slates: Array, attention: Array) -> Array:
@@ -202,7 +204,7 @@ def _slate_log(
         )
     slates = jnp.where(is_real[..., None], slates, EMPTY)
     is_filled = slates != EMPTY
-    is_valid = (is_in_slate(slates, target) & mask).sum(-1) == is_filled.sum(-1)
+    is_valid = is_valid_slate(slates, mask)
     faults = {
         "a slate holds an item that is out of range, masked or repeated": ~is_valid,
         "a slate has an empty slot before a filled one": (

@@ -4,36 +4,47 @@ A polynomial holds the probabilities of 0, 1, 2, ... arrivals along its first ax
 the weight of each count. Only non-negative terms are added, so tiny probabilities stay accurate.
 """
 
-import jax
+import functools
+
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-_MOST_UNROLLED_TERMS = 12
+from difrank._arrays.fusion import stored
+
+_TERMS_PER_PASS = 10
 
 
-def _pad(array: Array, before: int, after: int, axis: int = 0) -> Array:
-    widths = [(before, after, 0) if i == axis else (0, 0, 0) for i in range(array.ndim)]
-    return jax.lax.pad(array, jnp.zeros((), array.dtype), widths)
+def _pad(array: Array, before: int, after: int) -> Array:
+    widths = [(before, after, 0)] + [(0, 0, 0)] * (array.ndim - 1)
+    return lax.pad(array, jnp.zeros((), array.dtype), widths) if before or after else array
+
+
+def _shifted_sum(shifted: Array, polynomial: Array, size: int, sign: int) -> Array:
+    """`out[c] = sum_j shifted[c + sign * j] * polynomial[j]`, with zeros outside `shifted`."""
+    passes = -(-len(polynomial) // _TERMS_PER_PASS)
+    terms = -(-len(polynomial) // passes)
+    reach = passes * terms - 1
+    lead = reach if sign < 0 else 0
+    shifted = _pad(shifted, lead, size + reach - lead - len(shifted))
+    polynomial = _pad(polynomial, 0, reach + 1 - len(polynomial))
+
+    def one_pass(first: int | Array) -> Array:
+        take = functools.partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
+        products = (
+            lax.mul(take(shifted, lead + sign * (first + j), size), take(polynomial, first + j, 1))
+            for j in range(terms)
+        )
+        return functools.reduce(lax.add, products)
+
+    if passes == 1:
+        return stored(one_pass(0))
+    zero = jnp.zeros_like(shifted[:size] * polynomial[:1])
+    return lax.fori_loop(0, passes, lambda i, total: total + one_pass(i * terms), zero)
 
 
 def pull_back(form: Array, polynomial: Array, size: int) -> Array:
     """The form that a further count meets: `out[c] = sum_j form[c + j] * polynomial[j]`."""
-    terms = len(polynomial)
-    form = jax.lax.optimization_barrier(_pad(form, 0, size + terms - 1 - len(form)))
-    if terms <= _MOST_UNROLLED_TERMS:
-        parts = [form[j : j + size] * polynomial[j : j + 1] for j in range(terms)]
-        return jax.lax.optimization_barrier(sum(parts[1:], parts[0]))
-
-    def add_term(j: Array, total: Array) -> Array:
-        return total + jax.lax.dynamic_slice_in_dim(form, j, size) * polynomial[j][None]
-
-    first = form[:size] * polynomial[:1]
-    return jax.lax.fori_loop(1, terms, add_term, first, unroll=4)
-
-
-def _multiply(left: Array, right: Array, size: int) -> Array:
-    size = min(size, len(left) + len(right) - 1)
-    return pull_back(_pad(left, len(right) - 1, 0), right[::-1], size)
+    return _shifted_sum(form, polynomial, size, 1)
 
 
 def leave_one_out(factors: Array, form: Array) -> tuple[Array, Array]:
@@ -47,22 +58,22 @@ def leave_one_out(factors: Array, form: Array) -> tuple[Array, Array]:
         `[items, lanes]`, and the polynomial of all the items, `[<= k, lanes]`.
     """
 
-    def descend(factors: Array) -> tuple[Array, Array]:
+    def descend(factors: Array, members: int) -> tuple[Array, Array]:
         size, groups, lanes = factors.shape
         if groups == 1:
             return form[:, None], factors[:, 0]
         if groups % 2:
             no_items = _pad(jnp.ones_like(factors[:1, :1]), 0, size - 1)
             factors = jnp.concatenate([factors, no_items], axis=1)
-        pairs = factors.reshape(size, 2, -1, lanes)
-        parents, whole = descend(_multiply(pairs[:, 0], pairs[:, 1], len(form)))
-        # A group of m items leaves one out, so it needs the weights of m counts.
-        forms = pull_back(parents[:, None], pairs[:, ::-1], min(len(form), group_size(groups)))
-        return forms.reshape(len(forms), -1, lanes)[:, :groups], whole
+        half = (groups + 1) // 2
+        products = _shifted_sum(
+            factors[:, :half], factors[:, half:], min(len(form), 2 * size - 1), -1
+        )
+        parents, whole = descend(products, 2 * members)
+        siblings = factors.reshape(size, 2, half, lanes)[:, ::-1]
+        # A group leaves one member out, so it needs as many weights as it has members.
+        forms = pull_back(parents[:, None], siblings, min(len(form), members))
+        return forms.reshape(len(forms), 2 * half, lanes)[:, :groups], whole
 
-    def group_size(groups: int) -> int:
-        return 1 << ((items - 1).bit_length() - (groups - 1).bit_length())
-
-    items = factors.shape[1]
-    forms, whole = descend(factors)
+    forms, whole = descend(factors, 1)
     return forms[0], whole

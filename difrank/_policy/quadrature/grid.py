@@ -19,13 +19,13 @@ class Resolution(NamedTuple):
     root_step: float  # between early nodes, in the square root of the expected arrivals
     log_step: float  # between late nodes, in widths of the sharpest arrival
     deviations: float  # of the last arrival's time, before the grid ends
-    head_per_rank: int
+    head_per_rank: float
 
 
-STANDARD = Resolution(root_step=0.55, log_step=1.12, deviations=3.0, head_per_rank=3)
+STANDARD = Resolution(root_step=0.53, log_step=1.12, deviations=3.5, head_per_rank=1.6)
 FINE = Resolution(root_step=0.4, log_step=0.8, deviations=6.0, head_per_rank=4)
 
-_SHARPNESS_FLOOR = 2.4  # A lone arrival's skewed density needs a finer step than its width says.
+_SHARPNESS_FLOOR = 2.8  # A lone arrival's skewed density needs a finer step than its width says.
 _LAST_WAITS = 12.0  # Added to the end, for an arrival time with an exponential tail.
 
 
@@ -56,16 +56,14 @@ class Grid(NamedTuple):
     shift: Array | None  # a random fraction of a step, in place of the Bessel offsets
 
     def nodes(self, numbers: Array) -> tuple[Array, Array]:
-        """Log-times and weights, `[..., len(numbers)]`; a weight is 0 past the list's end."""
-        log_scale, step, size = (a[..., None] for a in (self.log_scale, self.step, self.size))
-        numbers = jnp.broadcast_to(numbers, (*self.step.shape, len(numbers)))
-        if self.shift is None:
+        """The log-time and weight of one node of each list; the weight is 0 past its end."""
+        log_scale, step, size, _, offset = self
+        weight = jnp.ones_like(step)
+        if offset is None:
             offset, weight = (
                 jnp.take(table.astype(step.dtype), numbers, mode="clip")
                 for table in (_OFFSETS, _WEIGHTS)
             )
-        else:
-            offset, weight = self.shift[..., None], jnp.ones_like(step)
         y = step * (jnp.minimum(numbers, size - 1).astype(step.dtype) + offset)
         rise = -jnp.expm1(-2 * y)
         log_time = log_scale + 2 * (y + jnp.log(rise / 2))
@@ -89,7 +87,7 @@ def make_grid(
     resolution: Resolution,
     random: tuple[Array, int] | None,
 ) -> Grid:
-    """A grid that covers the first `ranks + 1` arrivals.
+    """A grid that covers the first `ranks` arrivals.
 
     Args:
         gaps: `[head items, ...]`, infinite for an item that is never shown.
@@ -103,9 +101,9 @@ def make_grid(
     # units, because the rates can span more than a float's range.
     decay = jnp.exp(-gaps)
     next_decay = jnp.concatenate([decay[1:], jnp.ones_like(decay[:1])])
-    rate_left = _accumulate(next_decay, tail_rate, reverse=True)[: ranks + 1]
-    log_waits = -(log_rates[: ranks + 1] + jnp.log(rate_left))
-    earlier = decay[: ranks + 1] * rate_left / jnp.concatenate([rate_left[:1], rate_left[:-1]])
+    rate_left = _accumulate(next_decay, tail_rate, reverse=True)[:ranks]
+    log_waits = -(log_rates[:ranks] + jnp.log(rate_left))
+    earlier = decay[:ranks] * rate_left / jnp.concatenate([rate_left[:1], rate_left[:-1]])
     factors = jnp.stack([earlier, earlier**2], axis=1)
     mean, variance = jnp.moveaxis(_accumulate(factors, jnp.zeros_like(factors[0])), 1, 0)
 

@@ -2,15 +2,14 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
+from difrank._arrays.fusion import stored, sum_in_blocks
+from difrank._arrays.indexing import place, take
 from difrank._arrays.top import top_k
-from difrank._policy.quadrature.tail import POWERS
-from difrank._policy.slates import place_slots, take_slots
 
-# A wider gap between neighbours changes no probability above 1e-15 times the number of pairs
+# A wider gap between neighbours changes no probability by more than 1e-15 for each pair of items
 # across it, and would only lengthen the grid.
 WIDEST_GAP = 35.0
 
@@ -22,50 +21,64 @@ class Condensed(NamedTuple):
     tail: Array | None  # [powers, ...]; None when the head is the whole list
 
 
-class Head(NamedTuple):
-    """The best items of each list."""
+class Head:
+    """The `size` best items of each list, or all of them when a tail would save little.
 
-    index: Array  # [..., head items]
-    is_real: Array  # [head items, ...]
-    gaps: Array  # [head items, ...], each item's distance below the one before it
-    ratios: Array | None  # [..., items], each item's rate over the last head item's, at most 1
+    An item's *ratio* is its rate over that of the last head item, and 1 for the head itself.
+    """
 
-    def gather(self, values: Array) -> Array:
-        """The head's `values`, `[head items, ...]`; 0 for an item that is never shown."""
-        return jnp.where(self.is_real, jnp.moveaxis(take_slots(values, self.index), -1, 0), 0)
+    def __init__(self, scores: Array, size: int) -> None:
+        self._scores, self._has_tail = scores, scores.shape[-1] > 1.25 * size
+        best, self._index = top_k(scores, size if self._has_tail else scores.shape[-1])
+        self._floor = jnp.where(best[..., -1:] == -jnp.inf, jnp.inf, best[..., -1:])
+        best = stored(jnp.moveaxis(best, -1, 0))
+        self._is_real = best != -jnp.inf
+        gaps = jnp.minimum(jnp.concatenate([best[:1], best[:-1]]) - best, WIDEST_GAP)
+        # Each item's distance below the one before it, `[head items, ...]`.
+        self.gaps = jnp.where(self._is_real, gaps, jnp.inf)
 
-    def condense(self, values: Array) -> Condensed:
-        """The head's `values`, and the tail's sums of `values * ratio**power`."""
-        head = self.gather(values)
-        if self.ratios is None:
-            return Condensed(head, None)
-        sums = jnp.stack([(values * self.ratios ** int(power)).sum(-1) for power in POWERS])
-        # The head's ratios are all 1, unless it has a free place and there is no tail.
-        return Condensed(head, jnp.where(self.is_real[-1:], sums - head.sum(0, keepdims=True), 0))
+    def _ratios(self, scores: Array) -> Array:
+        return stored(jnp.exp(jnp.minimum(scores - self._floor, 0)))
 
-    def in_tail(self, coefficients: Array) -> Array:
+    def condense(self, values: Array) -> tuple[Condensed, Condensed, Array]:
+        """Ones and centred `values` in condensed form, and the centre, which is the head's mean.
+
+        For the tail, that form is the sum of the quantity times each power of the ratio.
+        """
+        ones = self._is_real.astype(values.dtype)
+        in_head = jnp.where(self._is_real, jnp.moveaxis(take(values, self._index), -1, 0), 0)
+        count = ones.sum(0)
+        centre = in_head.sum(0) / jnp.maximum(count, 1)
+        in_head -= ones * centre[None]
+        if not self._has_tail:
+            return Condensed(ones, None), Condensed(in_head, None), centre
+
+        def moments(scores: Array, values: Array) -> tuple[list[Array], list[Array]]:
+            ratios = self._ratios(scores)
+            squares = ratios * ratios
+
+            def four_sums(first: Array) -> list[Array]:
+                third = first * squares
+                return [terms.sum(-1) for terms in (first, first * ratios, third, third * ratios)]
+
+            return four_sums(ratios), four_sums((values - centre[..., None]) * ratios)
+
+        plain, weighted = map(jnp.stack, sum_in_blocks(moments, self._scores, values))
+        # Takes the head back out. If it has a free place there is no tail, and every ratio is 0.
+        plain -= jnp.where(self._is_real[-1], count, 0)[None]
+        return Condensed(ones, plain), Condensed(in_head, weighted), centre
+
+    def in_tail(self, coefficients: Array | None) -> Array:
         """A polynomial in the ratio, without a constant term, at every item."""
-        assert self.ratios is not None
-        total = jnp.zeros_like(self.ratios)
-        for coefficient in coefficients[::-1]:
-            total = (total + coefficient[..., None]) * self.ratios
+        total = jnp.zeros_like(self._scores)
+        if coefficients is not None:
+            ratios = self._ratios(self._scores)
+            for coefficient in coefficients[::-1]:
+                total = (total + coefficient[..., None]) * ratios
         return total
 
     def scatter(self, head: Array, rest: Array) -> Array:
         """`rest`, with the head's entries replaced."""
-        return place_slots(rest, self.index, jnp.moveaxis(jnp.where(self.is_real, head, 0), 0, -1))
-
-
-def find_head(scores: Array, size: int) -> Head:
-    """The `size` best items, or all of them when a tail would save little."""
-    items = scores.shape[-1]
-    size = items if items <= 1.25 * size else size
-    best, index = top_k(scores, size)
-    ratios = None
-    if size < items:
-        last = best[..., -1:]
-        ratios = jnp.exp(jnp.minimum(scores - jnp.where(last == -jnp.inf, jnp.inf, last), 0))
-    best = jnp.moveaxis(best, -1, 0)
-    is_real = best != -jnp.inf
-    gaps = jnp.minimum(jnp.concatenate([best[:1], best[:-1]]) - best, WIDEST_GAP)
-    return Head(index, is_real, jax.lax.stop_gradient(jnp.where(is_real, gaps, jnp.inf)), ratios)
+        return place(
+            rest, self._index, jnp.moveaxis(stored(jnp.where(self._is_real, head, 0)), 0, -1)
+        )

@@ -10,6 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from difrank._arrays.fusion import short_sum, stored
+from difrank._policy.quadrature.counts import pull_back
+
 POWERS = np.arange(1, 5)
 RATIOS = (1 + np.cos(np.pi * (POWERS - 0.5) / len(POWERS))) / 2  # Chebyshev points of (0, 1)
 # Row p: the coefficient of ratio^p in the polynomial through given values at the proxies.
@@ -17,8 +20,9 @@ TO_COEFFICIENTS = np.linalg.inv(RATIOS[:, None] ** POWERS)
 
 
 def transform(matrix: np.ndarray, columns: Array) -> Array:
-    """`matrix @ columns` at full precision, whatever the accelerator's default."""
-    return jnp.tensordot(matrix.astype(columns.dtype), columns, 1, precision="highest")
+    """`matrix @ columns`, at full precision whatever an accelerator's default."""
+    entries = matrix.astype(columns.dtype).reshape(matrix.shape + (1,) * (columns.ndim - 1))
+    return short_sum(entries * columns[None], 1)
 
 
 def odds_powers(hazards: Array, size: int) -> Array:
@@ -26,16 +30,16 @@ def odds_powers(hazards: Array, size: int) -> Array:
     exponents = np.arange(size).reshape(-1, 1, 1)
     log_odds = jnp.log(jnp.expm1(jnp.maximum(hazards, 1e-30)))
     signs = ((-1) ** exponents).astype(hazards.dtype)
-    return signs * jnp.exp(exponents.astype(hazards.dtype) * log_odds[None])
+    return stored(signs * jnp.exp(exponents.astype(hazards.dtype) * log_odds[None]))
 
 
 def polynomial(hazards: Array, counts: Array, powers: Array) -> Array:
     """The chances of 0 to k - 1 arrivals from the tail, `[k, lanes]`, by Newton's identities."""
-    power_sums = -(powers[1:] * counts[None]).sum(1)
+    power_sums = stored(-short_sum(powers[1:] * counts[None], 1))
 
     def extend(state: tuple[Array, Array], degree: Array) -> tuple[tuple[Array, Array], None]:
         newest_first, log_scale = state
-        term = (power_sums * newest_first[:-1]).sum(0, keepdims=True) / degree
+        term = pull_back(newest_first[:-1], power_sums, 1) / degree
         # The chance of no arrival can underflow, so it is kept apart, as a logarithm.
         scale = jnp.maximum(jax.lax.stop_gradient(term), 1)
         return (
@@ -43,8 +47,8 @@ def polynomial(hazards: Array, counts: Array, powers: Array) -> Array:
             log_scale + jnp.log(scale),
         ), None
 
-    log_none = -(hazards * counts).sum(0, keepdims=True)
+    log_none = -short_sum(hazards * counts)[None]
     start = jnp.concatenate([jnp.ones_like(log_none), jnp.zeros_like(power_sums)])
-    degrees = np.arange(1, len(powers), dtype=hazards.dtype)
+    degrees = jnp.arange(1, len(powers), dtype=hazards.dtype)
     (newest_first, log_scale), _ = jax.lax.scan(extend, (start, log_none), degrees)
-    return newest_first[::-1] * jnp.exp(log_scale)
+    return stored(newest_first[::-1] * jnp.exp(log_scale))
