@@ -13,6 +13,7 @@ sys.path.append(str(Path(__file__).parent.parent / "examples"))  # for the plots
 import cpuinfo
 import jax
 
+import epoch
 import estimators
 import interfaces
 import peers
@@ -40,14 +41,20 @@ def machine() -> str:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="a sample of rows, in about a minute")
-    parser.add_argument("--only", nargs="+", choices=SUITES, default=list(SUITES))
+    parser.add_argument("--only", nargs="+", choices=[*SUITES, "epoch"])
+    parser.add_argument("--letor", type=Path, help="a training file, to time an epoch on")
     parser.add_argument("--output", type=Path, default=Path("benchmark-results"))
     options = parser.parse_args(argv)
 
     options.output.mkdir(parents=True, exist_ok=True)
     description = machine()
-    for name in options.only:
-        report = f"{SUITES[name](Budget(options.quick), options.output)}\n{description}"
+    suites = dict(SUITES)
+    if options.letor:
+        suites["epoch"] = lambda budget, _: epoch.run(budget, options.letor)
+    elif "epoch" in (options.only or ()):
+        parser.error("the epoch benchmark needs --letor FILE")
+    for name in options.only or suites:
+        report = f"{suites[name](Budget(options.quick), options.output)}\n{description}"
         (options.output / f"{name}.md").write_text(report, encoding="utf-8")
         print(f"## {name}\n\n{report}", flush=True)
 

@@ -96,6 +96,21 @@ def test_against_the_dense_reference_with_masks(items, ranks):
         assert_accurate(gradients[i, real], truth[1], 2)
 
 
+@pytest.mark.parametrize("ranks", [5, 17, 64])
+def test_a_block_of_tied_leaders_of_any_size(ranks):
+    """The block ends before, at and after the last item that is treated on its own."""
+    items = 4 * ranks + 20
+    is_first = np.arange(items) < np.arange(1, items)[:, None]
+    rewards = np.where(is_first, np.arange(items) % 3, 0)
+    for lead in (3.0, 20.0):
+        values, gradients = each_list(lead * is_first, rewards, np.ones(ranks))
+        assert np.isfinite(gradients).all()
+        for size, value, reward in zip(range(1, items), values, rewards, strict=True):
+            sizes = size, items - size
+            shown = enumeration.first_of_two_groups(np.array([lead, 0]), sizes, ranks).sum()
+            assert_accurate(value, shown * reward.sum() / size, 2)
+
+
 @pytest.mark.parametrize("ranks", [2, 128])
 def test_a_catalogue_of_two_groups_against_a_markov_chain(ranks):
     items, cases = 100_000, [(3, 9.0), (100, 7.0), (400, 12.0), (50_000, 0.01), (99_990, -9.0)]

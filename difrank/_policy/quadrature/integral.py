@@ -17,8 +17,6 @@ from difrank._policy.quadrature.lanes import Lanes
 _LOG_CERTAIN = 4.4  # Past this log-hazard an item has arrived, to within 1e-35.
 _LOG_COVERED = 2.7  # An item that reaches this one has all but 4e-7 of its density on the grid.
 
-_SMALLEST_HEAD = 8
-
 
 class Result(NamedTuple):
     """What one pass over the grid yields; the compiler drops what a caller does not use."""
@@ -26,6 +24,11 @@ class Result(NamedTuple):
     exposure: Array  # [..., items]
     value: Array  # [...], the sum of exposure * direction
     derivative: Array  # [..., items], of exposure along the direction, and of value by the scores
+
+
+def _head_size(ranks: int, resolution: Resolution) -> int:
+    # With many ranks a tail item's odds of arriving must stay near 1, or their powers overflow.
+    return max(int(resolution.head_per_rank * ranks), 3 * ranks - 24, 8)
 
 
 def _arrived(hazards: Array, waiting: Array) -> Array:
@@ -90,7 +93,7 @@ def integrate(
     Exposure is the gradient of a potential, so its Jacobian is symmetric: the derivative along the
     rewards is also the gradient of the expected reward.
     """
-    head = Head(scores, max(int(resolution.head_per_rank * len(weights)), _SMALLEST_HEAD))
+    head = Head(scores, _head_size(len(weights), resolution))
     log_rates = -jnp.cumsum(head.gaps, axis=0)
     direction = jnp.zeros_like(scores) if direction is None else direction
     # A constant direction changes nothing, and would only add error.
