@@ -14,14 +14,16 @@ _LONGEST_WRITTEN_SUM = 16
 _BLOCK_SIZE, _NARROWEST_BLOCK = 1 << 19, 256
 
 
-def stored(values: Array) -> Array:
+def stored(values: Array, *, in_loop: bool = False) -> Array:
     """`values`, computed once instead of again inside each expression that reads them.
 
-    XLA drops optimisation barriers before it fuses, but it never repeats a division.
+    XLA drops optimisation barriers before it fuses, but it never repeats a division. In a
+    loop a scalar divisor is cheaper; outside one, XLA would turn it into a multiplication.
     """
     if jax.default_backend() != "cpu":
         return values
-    return values / jax.lax.optimization_barrier(jnp.ones_like(values))
+    ones = jnp.ones((), values.dtype) if in_loop else jnp.ones_like(values)
+    return values / jax.lax.optimization_barrier(ones)
 
 
 def apart(function: Callable[[Any], Array], operand: Any) -> Array:
@@ -36,6 +38,12 @@ def short_sum(values: Array, axis: int = 0) -> Array:
         return values.sum(axis, dtype=values.dtype)
     terms = (jax.lax.index_in_dim(values, i, axis, False) for i in range(values.shape[axis]))
     return functools.reduce(jax.lax.add, terms)
+
+
+def running_sum(values: Array, reverse: bool = False) -> Array:
+    """`cumsum` along the first axis; XLA's own is several times slower on a CPU."""
+    start = jnp.zeros_like(values[0])
+    return jax.lax.scan(lambda total, row: (total + row,) * 2, start, values, reverse=reverse)[1]
 
 
 def sum_in_blocks(sums: Callable[..., Any], *arrays: Array) -> Any:

@@ -15,6 +15,7 @@ from difrank._arrays.checks import (
     nan_unless,
     positive_scalar,
 )
+from difrank._arrays.fusion import running_sum
 from difrank._arrays.reductions import AxisName, across
 from difrank._policy.slates import EMPTY, check_slate, in_real_lists, slot_log_probs
 from difrank._policy.softmax import policy_scores
@@ -194,13 +195,7 @@ def advantages(
 
 def rewards_to_go(rewards: Array) -> Array:
     """The sum of each step's reward and the later ones, which are all that its pick can affect."""
-    return jax.lax.scan(
-        lambda total, r: (total + r,) * 2,
-        jnp.zeros_like(rewards[0]),
-        rewards,
-        reverse=True,
-        unroll=16,
-    )[1]
+    return running_sum(rewards, reverse=True)
 
 
 def with_policy_gradient(value: Array, log_probs: Array, credit: Array) -> Array:

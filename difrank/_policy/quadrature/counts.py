@@ -12,6 +12,7 @@ from jax import Array, lax
 from difrank._arrays.fusion import stored
 
 _TERMS_PER_PASS = 10
+_MOST_TERMS_WRITTEN_OUT = 3  # Beyond it, padding with zeros costs less than compiling each term.
 
 
 def _pad(array: Array, before: int, after: int) -> Array:
@@ -37,9 +38,23 @@ def _shifted_sum(shifted: Array, polynomial: Array, size: int, sign: int) -> Arr
         return functools.reduce(lax.add, products)
 
     if passes == 1:
-        return stored(one_pass(0))
+        return stored(one_pass(0), in_loop=True)
     zero = jnp.zeros_like(shifted[:size] * polynomial[:1])
     return lax.fori_loop(0, passes, lambda i, total: total + one_pass(i * terms), zero)
+
+
+def _multiply(left: Array, right: Array, most: int) -> Array:
+    """The product of two polynomials of one degree, cut off at `most` coefficients."""
+    terms, size = len(left), min(most, 2 * len(left) - 1)
+    if terms > _MOST_TERMS_WRITTEN_OUT:
+        return _shifted_sum(left, right, size, -1)
+    coefficients = [
+        functools.reduce(
+            lax.add, (left[c - j] * right[j] for j in range(terms) if 0 <= c - j < terms)
+        )
+        for c in range(size)
+    ]
+    return stored(jnp.stack(coefficients), in_loop=True)
 
 
 def pull_back(form: Array, polynomial: Array, size: int) -> Array:
@@ -66,9 +81,7 @@ def leave_one_out(factors: Array, form: Array) -> tuple[Array, Array]:
             no_items = _pad(jnp.ones_like(factors[:1, :1]), 0, size - 1)
             factors = jnp.concatenate([factors, no_items], axis=1)
         half = (groups + 1) // 2
-        products = _shifted_sum(
-            factors[:, :half], factors[:, half:], min(len(form), 2 * size - 1), -1
-        )
+        products = _multiply(factors[:, :half], factors[:, half:], len(form))
         parents, whole = descend(products, 2 * members)
         siblings = factors.reshape(size, 2, half, lanes)[:, ::-1]
         # A group leaves one member out, so it needs as many weights as it has members.

@@ -23,7 +23,7 @@ class Resolution(NamedTuple):
 
 
 STANDARD = Resolution(root_step=0.53, log_step=1.12, deviations=3.5, head_per_rank=1.6)
-FINE = Resolution(root_step=0.4, log_step=0.8, deviations=6.0, head_per_rank=4)
+FINE = Resolution(root_step=0.4, log_step=0.8, deviations=6.0, head_per_rank=3.2)
 
 _SHARPNESS_FLOOR = 2.8  # A lone arrival's skewed density needs a finer step than its width says.
 _LAST_WAITS = 12.0  # Added to the end, for an arrival time with an exponential tail.

@@ -28,7 +28,7 @@ class Head:
     """
 
     def __init__(self, scores: Array, size: int) -> None:
-        self._scores, self._has_tail = scores, scores.shape[-1] > 1.25 * size
+        self._scores, self._has_tail = scores, scores.shape[-1] > max(1.25 * size, size + 8)
         best, self._index = top_k(scores, size if self._has_tail else scores.shape[-1])
         self._floor = jnp.where(best[..., -1:] == -jnp.inf, jnp.inf, best[..., -1:])
         best = stored(jnp.moveaxis(best, -1, 0))

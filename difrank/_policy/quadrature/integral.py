@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from difrank._arrays.fusion import stored
+from difrank._arrays.fusion import running_sum, stored
 from difrank._arrays.gradients import straight_through
 from difrank._policy.quadrature import counts, tail
 from difrank._policy.quadrature.grid import Grid, Resolution, make_grid
@@ -43,12 +43,14 @@ def _integrand(
 
     def hazards_at(log_rates: Array) -> Array:
         logs = log_rates + log_times[None]
-        return stored(jnp.exp(logs - jax.lax.stop_gradient(jnp.maximum(logs - _LOG_CERTAIN, 0))))
+        return jnp.exp(logs - jax.lax.stop_gradient(jnp.maximum(logs - _LOG_CERTAIN, 0)))
 
     hazards = hazards_at(state.head)
-    waiting = stored(jnp.exp(-hazards))
+    waiting = jnp.exp(-hazards)
     density = hazards * waiting
-    factors = stored(jnp.stack([waiting, straight_through(_arrived(hazards, waiting), -waiting)]))
+    factors = stored(
+        jnp.stack([waiting, straight_through(_arrived(hazards, waiting), -waiting)]), in_loop=True
+    )
     form = jnp.broadcast_to(weights[:, None], (len(weights), len(log_times)))
     if state.tail is None:
         weight_met, _ = counts.leave_one_out(factors, form)
@@ -94,7 +96,7 @@ def integrate(
     rewards is also the gradient of the expected reward.
     """
     head = Head(scores, _head_size(len(weights), resolution))
-    log_rates = -jnp.cumsum(head.gaps, axis=0)
+    log_rates = -running_sum(head.gaps)
     direction = jnp.zeros_like(scores) if direction is None else direction
     # A constant direction changes nothing, and would only add error.
     moments, along, centre = head.condense(direction)

@@ -30,25 +30,23 @@ def odds_powers(hazards: Array, size: int) -> Array:
     exponents = np.arange(size).reshape(-1, 1, 1)
     log_odds = jnp.log(jnp.expm1(jnp.maximum(hazards, 1e-30)))
     signs = ((-1) ** exponents).astype(hazards.dtype)
-    return stored(signs * jnp.exp(exponents.astype(hazards.dtype) * log_odds[None]))
+    return signs * jnp.exp(exponents.astype(hazards.dtype) * log_odds[None])
 
 
 def polynomial(hazards: Array, counts: Array, powers: Array) -> Array:
     """The chances of 0 to k - 1 arrivals from the tail, `[k, lanes]`, by Newton's identities."""
-    power_sums = stored(-short_sum(powers[1:] * counts[None], 1))
+    power_sums = stored(-short_sum(powers[1:] * counts[None], 1), in_loop=True)
 
     def extend(state: tuple[Array, Array], degree: Array) -> tuple[tuple[Array, Array], None]:
         newest_first, log_scale = state
         term = pull_back(newest_first[:-1], power_sums, 1) / degree
         # The chance of no arrival can underflow, so it is kept apart, as a logarithm.
         scale = jnp.maximum(jax.lax.stop_gradient(term), 1)
-        return (
-            jnp.concatenate([term, newest_first[:-1]]) / scale,
-            log_scale + jnp.log(scale),
-        ), None
+        newest_first = jnp.concatenate([term, newest_first[:-1]]) / scale
+        return (newest_first, log_scale + jnp.log(scale)), None
 
     log_none = -short_sum(hazards * counts)[None]
     start = jnp.concatenate([jnp.ones_like(log_none), jnp.zeros_like(power_sums)])
     degrees = jnp.arange(1, len(powers), dtype=hazards.dtype)
     (newest_first, log_scale), _ = jax.lax.scan(extend, (start, log_none), degrees)
-    return stored(newest_first[::-1] * jnp.exp(log_scale))
+    return stored(newest_first[::-1] * jnp.exp(log_scale), in_loop=True)
