@@ -39,5 +39,5 @@ def run(budget: Budget, output: Path) -> str:
             for shape in budget.pick([(8, 301), (8, 30_001)], [(8, 301)])
         ]
         rows.append([f"`{name}`", *times.values(), *first])
-    header = ["Function", *times, "compile, 301 items", "compile, 30,001 items"]
+    header = ["Function", *times, "s to compile, 301 items", "s to compile, 30,001 items"]
     return markdown(header[: len(rows[0])], rows)

@@ -68,7 +68,9 @@ def shape_name(shape: Sequence[int]) -> str:
 
 
 def figure_text(value: float) -> str:
-    """Two or three digits, without an exponent."""
+    """Two or three digits, with an exponent only for tiny values."""
+    if 0 < value < 1e-3:
+        return f"{value:.0e}"
     return np.format_float_positional(
         value, precision=3 if value >= 1 else 2, fractional=False, trim="-"
     )

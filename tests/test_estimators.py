@@ -157,6 +157,31 @@ def test_the_gumbel_reward_is_unbiased_for_the_relaxed_objective(temperature):
     enumeration.assert_mean_is(hard, 1 / (1 + np.exp(-1)))
 
 
+def test_equal_partials_of_library_functions_share_a_compilation(caplog):
+    def call(topn):
+        weigh = functools.partial(difrank.dcg_lambdaweight, topn=topn)
+        return difrank.pairwise_hinge_loss(
+            np.arange(20.0), np.arange(20) % 3, lambdaweight_fn=weigh
+        )
+
+    first = call(3)
+    with jax.log_compiles():
+        assert call(3) == first
+        assert not caplog.records
+        assert call(4) != first
+
+
+def test_a_users_callback_is_never_cached():
+    scale = [1.0]
+
+    def gain(labels):
+        return scale[0] * labels
+
+    before = difrank.dcg_metric(SCORES, REWARDS, gain_fn=gain)
+    scale[0] = 2.0
+    assert_allclose(difrank.dcg_metric(SCORES, REWARDS, gain_fn=gain), 2 * before)
+
+
 def test_combine_weighs_reports_and_compiles_once():
     traces = []
 

@@ -17,11 +17,26 @@ R = TypeVar("R")
 
 def _is_cacheable(option: Any) -> bool:
     """A user's callback may close over changing state or be new at each call: never cache it."""
+    if isinstance(option, functools.partial):
+        return all(map(_is_cacheable, (option.func, *option.args, *option.keywords.values())))
     if callable(option):
         home = getattr(option, "__module__", None) or ""
         is_library = home.partition(".")[0] in ("jax", "difrank")
         return is_library and "<locals>" not in getattr(option, "__qualname__", "")
     return option is None or isinstance(option, int | float | str | np.number)
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _shared_partial(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+    return functools.partial(function, *args, **keywords)
+
+
+def _canonical(option: Any) -> Any:
+    """One object for all equal partials, since `jit` tells callables apart by identity."""
+    if not isinstance(option, functools.partial):
+        return option
+    keywords = {name: _canonical(value) for name, value in option.keywords.items()}
+    return _shared_partial(option.func, *map(_canonical, option.args), **keywords)
 
 
 def pack(name: str, value: Any) -> Any:
@@ -57,10 +72,11 @@ def compiled(
                 if options.get(name) is not None:
                     check_positive(name, options[name])
             cacheable = all(_is_cacheable(options.get(name)) for name in static)
+            prepare_static = _canonical if cacheable else lambda option: option
             result = (jitted if cacheable else function)(
                 *map(pack, names, args),
                 *args[len(names) :],
-                **{n: value if n in static else pack(n, value) for n, value in options.items()},
+                **{n: prepare_static(x) if n in static else pack(n, x) for n, x in options.items()},
             )
             if check_values is not None:
                 check_values(**dict(zip(names, args, strict=False)), **options)

@@ -137,5 +137,4 @@ class Batch(NamedTuple):
 
     def total(self, values: Array) -> Array:
         """Each list's sum with `keep_nan` applied, in a single pass."""
-        # Added, as XLA rewrites a product with 0/1 flags into a select, which drops NaN.
-        return self.lists.total(values + jnp.where(self.is_nan, jnp.nan, jnp.zeros_like(values)))
+        return self.lists.total(jnp.where(self.is_nan, jnp.nan, values))

@@ -86,15 +86,17 @@ def approx_t12n(metric_fn: MetricFn, temperature: ArrayLike = 1.0) -> LossFn:
     """
     check_positive("temperature", temperature)
 
-    def tempered(relaxation: Callable[..., Array]) -> Callable[..., Array]:
-        def apply(values: Array, **options: Any) -> Array:
-            is_infinite = jnp.isinf(values)
-            cooled = jnp.where(is_infinite, 0, values) / positive_scalar(temperature, values)
-            return relaxation(jnp.where(is_infinite, values, cooled), **options)
+    rank_fn = functools.partial(_tempered, approx_ranks, temperature)
+    cutoff_fn = functools.partial(_tempered, approx_cutoff, temperature)
+    return _relaxed(metric_fn, "approx", rank_fn, cutoff_fn)
 
-        return apply
 
-    return _relaxed(metric_fn, "approx", tempered(approx_ranks), tempered(approx_cutoff))
+def _tempered(
+    relaxation: Callable[..., Array], temperature: ArrayLike, values: Array, **options: Any
+) -> Array:
+    is_infinite = jnp.isinf(values)
+    cooled = jnp.where(is_infinite, 0, values) / positive_scalar(temperature, values)
+    return relaxation(jnp.where(is_infinite, values, cooled), **options)
 
 
 def _hinge_above_step(x: Array) -> Array:

@@ -23,7 +23,7 @@ DEFAULT_NODES = 12
 def _integrate(
     scores: Array, rewards: Array, weights: Array, key: Array | None, nodes: int
 ) -> Result:
-    return integrate(scores, weights, rewards, STANDARD, None if key is None else (key, nodes))
+    return integrate(scores, weights, rewards, STANDARD, key, nodes)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(4,))

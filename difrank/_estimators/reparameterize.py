@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from difrank._arrays.checks import ArrayLike, check_count, check_positive, positive_scalar
+from difrank._arrays.checks import ArrayLike, check_count, check_positive
 from difrank._arrays.compiled import compiled
 from difrank._arrays.gradients import straight_through
 from difrank._arrays.ranks import approx_cutoff, approx_ranks
@@ -17,6 +17,7 @@ from difrank._arrays.reductions import ReduceFn, safe_reduce
 from difrank._arrays.sharding import auto_sharded
 from difrank._estimators.objectives import accepts, evaluate
 from difrank._policy.gumbel import perturb
+from difrank._policy.relaxations import sigmoid_step
 from difrank._policy.softmax import policy_scores
 
 
@@ -72,8 +73,7 @@ def reparameterize(
     if relaxation is not None and is_metric:
         raise TypeError("a metric takes scores, not a relaxed ranking; leave relaxation out")
 
-    def step(gap: Array) -> Array:
-        return jax.nn.sigmoid(gap / positive_scalar(temperature, gap))
+    step = functools.partial(sigmoid_step, temperature)
 
     def of_metric(noisy: Array, *args: Any, **kwargs: Any) -> Array:
         rank_fn = functools.partial(approx_ranks, step_fn=step)

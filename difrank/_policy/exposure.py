@@ -50,7 +50,7 @@ def ranks_to_fill(topn: int, scores: Array) -> int:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _by_quadrature(scores: Array, weights: Array, resolution: Resolution) -> Array:
-    return integrate(scores, weights, None, resolution).exposure
+    return integrate(scores, weights, jnp.zeros_like(scores), resolution).exposure
 
 
 @functools.partial(_by_quadrature.defjvp, symbolic_zeros=True)

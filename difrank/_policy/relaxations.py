@@ -1,5 +1,7 @@
 """Smooth stand-ins for ranks, the top of a list and the permutation that sorts it."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -13,6 +15,11 @@ from difrank._arrays.ranks import approx_ranks, cutoff
 from difrank._arrays.reductions import divide_or_zero
 from difrank._policy.gumbel import relaxed_pick
 from difrank._policy.softmax import policy_scores
+
+
+def sigmoid_step(temperature: ArrayLike, gap: Array) -> Array:
+    """A smooth stand-in for `gap > 0`."""
+    return jax.nn.sigmoid(gap / positive_scalar(temperature, gap))
 
 
 def _showable(scores: ArrayLike, where: ArrayLike | None) -> tuple[Array, Array]:
@@ -52,8 +59,9 @@ def relaxed_ranks(
         [2.863, 1.137, 2.0]
     """
     scores, is_shown = _showable(scores, where)
-    tau = positive_scalar(temperature, scores)
-    ranks = approx_ranks(scores, where=is_shown, step_fn=lambda gap: jax.nn.sigmoid(gap / tau))
+    ranks = approx_ranks(
+        scores, where=is_shown, step_fn=functools.partial(sigmoid_step, temperature)
+    )
     if hard:
         first, last = _rank_span(scores, is_shown)
         ranks = straight_through((first + last) / 2, ranks)
@@ -94,7 +102,7 @@ def relaxed_top_k(
     # Two cut-offs single out the two items that straddle the threshold.
     at_edge = cutoff(scores, topn + 1, is_shown) - cutoff(scores, topn - 1, is_shown)
     threshold = (at_edge * scores).sum(-1, keepdims=True) / 2
-    kept = jax.nn.sigmoid((scores - threshold) / positive_scalar(temperature, scores))
+    kept = sigmoid_step(temperature, scores - threshold)
     is_cut = is_shown.sum(-1, keepdims=True) > topn
     kept = jnp.where(is_cut | jnp.isnan(kept), kept, 1)
     if hard:

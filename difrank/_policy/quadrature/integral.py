@@ -1,5 +1,6 @@
 """Exposure, and its derivative along one direction, summed over the grid."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -83,21 +84,25 @@ def _sum_over_grid(
     )
 
 
+# Jitted so that a function and its derivative rule share one trace.
+@functools.partial(jax.jit, static_argnames=("resolution", "nodes"))
 def integrate(
     scores: Array,
     weights: Array,
-    direction: Array | None,
+    direction: Array,
     resolution: Resolution,
-    random: tuple[Array, int] | None = None,
+    key: Array | None = None,
+    nodes: int = 0,
 ) -> Result:
-    """Integrates exposure, and differentiates it along `direction` if there is one.
+    """Integrates exposure, and differentiates it along `direction`.
 
     Exposure is the gradient of a potential, so its Jacobian is symmetric: the derivative along the
-    rewards is also the gradient of the expected reward.
+    rewards is also the gradient of the expected reward. With a `key`, the grid has `nodes` nodes and a
+    random shift.
     """
+    random = None if key is None else (key, nodes)
     head = Head(scores, _head_size(len(weights), resolution))
     log_rates = -running_sum(head.gaps)
-    direction = jnp.zeros_like(scores) if direction is None else direction
     # A constant direction changes nothing, and would only add error.
     moments, along, centre = head.condense(direction)
     tail_rate = jnp.zeros_like(log_rates[0]) if moments.tail is None else moments.tail[0]
