@@ -79,11 +79,11 @@ def run(budget: Budget, output: Path) -> str:
     shared = [values for name, values in ratios.items() if name in SHARED]
     means = np.exp(np.log(shared).mean(0))
     rows.append(["Geometric mean, Rax's own names", *(f"**{figure_text(m)}**" for m in means), ""])
-    with figure(output / "peers.png", size=(7.5, 1.5 + 0.24 * len(ratios))) as axes:
+    with figure(output / "peers.png", size=(8.5, 1.5 + 0.24 * len(ratios))) as axes:
         for shape, column in zip(shapes, np.transpose(list(ratios.values())), strict=True):
             axes.plot(column, list(ratios), "o", label=shape_name(shape))
         axes.axvline(1, color="black", linewidth=0.8)
         axes.set(xscale="log", xlabel="Rax's time over difrank's", title="Speed beside Rax")
         axes.invert_yaxis()
-        axes.legend(title="lists by items")
+        axes.legend(title="lists by items", loc="center left", bbox_to_anchor=(1, 0.5))
     return markdown(["Function", *map(shape_name, shapes), "Difference"], rows)

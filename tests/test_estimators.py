@@ -164,11 +164,12 @@ def test_equal_partials_of_library_functions_share_a_compilation(caplog):
             np.arange(20.0), np.arange(20) % 3, lambdaweight_fn=weigh
         )
 
-    first = call(3)
+    first = float(call(3))
     with jax.log_compiles():
-        assert call(3) == first
+        assert float(call(3)) == first
         assert not caplog.records
-        assert call(4) != first
+        assert float(call(4)) != first
+        assert caplog.records
 
 
 def test_a_users_callback_is_never_cached():

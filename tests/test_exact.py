@@ -33,7 +33,9 @@ def each_list(scores, rewards, weights, **options):
 
 def assert_accurate(got, truth, reward_range):
     """The documented accuracy, held here for each list on its own."""
-    assert np.linalg.norm(got - truth) <= max(2e-3 * np.linalg.norm(truth), 1e-5 * reward_range)
+    assert np.linalg.norm(np.asarray(got) - truth) <= max(
+        2e-3 * np.linalg.norm(truth), 1e-5 * reward_range
+    )
 
 
 def awkward_scores(rng, items, ranks):

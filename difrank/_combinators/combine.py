@@ -35,8 +35,9 @@ def combine(**terms: Term | tuple[ArrayLike, Term]) -> CombinedLoss:
             The default weight is 1.
 
     Returns:
-        `loss(*args, term_weights=None, **kwargs) -> (total, {name: unweighted value})`, ready for
-        `jax.grad(..., has_aux=True)`. `term_weights` overrides the weights that it names.
+        A function of the terms' arguments that gives `(total, terms)`, ready for
+        `jax.grad(..., has_aux=True)`. `terms` maps each name to its unweighted value. The keyword
+        `term_weights` overrides the weights that it names.
 
     Example:
         >>> loss = difrank.combine(

@@ -1,12 +1,10 @@
 """What a new policy would earn, estimated from the log of an old one.
 
-| The log holds                                   | Call                               |
-|-------------------------------------------------|------------------------------------|
-| One pick a row, with its propensity             | `ips`, `snips`, `doubly_robust`    |
-| Slates whose items may affect each other freely | `slate_ips`                        |
-| Slates that are read from the top               | `cascade_ips`                      |
-| Slates whose rewards depend on item and slot    | `per_position_ips`                 |
-| Clicks that are examination times relevance     | `position_based_ips`               |
+- One pick a row, with its propensity: `ips`, `snips`, `doubly_robust`.
+- Slates whose items may affect each other freely: `slate_ips`.
+- Slates that are read from the top: `cascade_ips`.
+- Slates whose rewards depend on item and slot: `per_position_ips`.
+- Clicks that are examination times relevance: `position_based_ips`.
 
 Each returns an `Estimate` and takes the same `Options`. With `versus=`, each estimates the paired
 difference between two policies. No weight is ever clipped.

@@ -97,8 +97,8 @@ def integrate(
     """Integrates exposure, and differentiates it along `direction`.
 
     Exposure is the gradient of a potential, so its Jacobian is symmetric: the derivative along the
-    rewards is also the gradient of the expected reward. With a `key`, the grid has `nodes` nodes and a
-    random shift.
+    rewards is also the gradient of the expected reward. With a `key`, the grid has `nodes` nodes
+    and a random shift.
     """
     random = None if key is None else (key, nodes)
     head = Head(scores, _head_size(len(weights), resolution))
