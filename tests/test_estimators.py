@@ -42,6 +42,14 @@ def test_pl_rank_is_unbiased_by_enumeration(spread):
     )
 
 
+def test_pl_rank_averages_out_a_slots_own_reward():
+    """The term that does so has mean zero, so no test of bias can see it."""
+    probs = np.exp(SCORES) / np.exp(SCORES).sum()
+    case = (jnp.asarray(a, float) for a in (SCORES, REWARDS, [1]))
+    _, gradient = slate_estimate(*case, jnp.array([2], jnp.int32))
+    assert_allclose(gradient, probs * (REWARDS - REWARDS[2]), atol=1e-6)
+
+
 def test_pl_rank_loss_with_padding_and_more_ranks_than_items():
     weights = np.array([1, 0.6, 0.5, 0.2, 0.1])
     value, gradient = enumeration.expected_reward(SCORES, REWARDS, weights)

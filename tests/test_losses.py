@@ -177,3 +177,14 @@ def test_bad_options_are_refused():
         difrank.calibrated_softmax_loss([1.0, 0.0], [1, 0], virtual_label=0.0)
     with pytest.raises(TypeError, match="segments has dtype float"):
         difrank.softmax_loss([1.0, 0.0], [1, 0], segments=[0.5, 1.0])
+
+
+def test_the_gradients_by_soft_labels_and_weights():
+    logits, labels = np.array([-1.5, 0.5]), np.array([0.2, 0.7])
+
+    def loss(labels, weights):
+        return difrank.pointwise_sigmoid_loss(logits, labels, weights=weights)
+
+    by_labels, by_weights = jax.grad(loss, (0, 1))(labels, np.ones(2))
+    np.testing.assert_allclose(by_labels, -logits / 2, rtol=1e-6)
+    np.testing.assert_allclose(by_weights, (np.logaddexp(0, logits) - labels * logits) / 2, 1e-6)

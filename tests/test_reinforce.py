@@ -93,6 +93,14 @@ def test_feedback_is_held_constant():
     assert not any(np.any(g) for g in jax.grad(loss, (0, 1, 2, 3))(1.0, 0.3, 0.2, MODEL))
 
 
+def test_clicks_and_pointwise_rewards_are_held_constant():
+    def loss(clicks, examination):
+        debiased = difrank.debiased_click_loss(SCORES, clicks, examination)
+        return debiased + difrank.pointwise_reinforce_loss(SCORES, clicks)
+
+    assert not any(np.any(g) for g in jax.grad(loss, (0, 1))(np.array([1.0, 0, 0, 1]), MODEL))
+
+
 def test_a_logged_action_that_the_policy_rules_out_has_no_weight():
     scores = np.array([0.0, -np.inf, 1.0])
     assert_same(

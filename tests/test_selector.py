@@ -81,7 +81,13 @@ def test_slate_log_prob_skips_empty_slots_and_masked_items():
 
 @pytest.mark.parametrize(
     ("slate", "cause"),
-    [([0, 3], "0 to 2"), ([0, -2], "0 to 2"), ([1, 1], "more than once"), ([0, 2], "masks")],
+    [
+        ([0, 3], "0 to 2"),
+        ([0, -2], "0 to 2"),
+        ([1, 1], "more than once"),
+        ([1, 1, 0], "more than once"),
+        ([0, 2], "masks"),
+    ],
 )
 def test_a_bad_slate_raises_or_gives_nan(slate, cause):
     where = np.array([True, True, False])
