@@ -24,11 +24,9 @@ class Budget:
 
     def milliseconds(self, contenders: Mapping[str, Contender]) -> dict[str, float]:
         """Each contender's median time. They take turns, so a slow spell hits them all."""
-        for run in contenders.values():
-            jax.block_until_ready(run())  # compiles
-        repeats = {
-            name: int(np.clip(5e-3 / seconds(run), 1, 100)) for name, run in contenders.items()
-        }
+        # The first call compiles; the quickest of the next ones says how many fill 5 ms.
+        once = {name: min(seconds(run) for _ in range(4)) for name, run in contenders.items()}
+        repeats = {name: int(np.clip(5e-3 / once[name], 1, 100)) for name in contenders}
         times: dict[str, list[float]] = {name: [] for name in contenders}
         deadline = time.perf_counter() + (0.3 if self.quick else 1.5)
         for round_number in range(7 if self.quick else 25):
