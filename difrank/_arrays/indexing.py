@@ -16,14 +16,13 @@ def item_indices(like: Array) -> Array:
 
 def gather(values: Array, index: Array) -> Array:
     """`values[..., index]` in each row; zero where the index is past the end."""
-    return jnp.take_along_axis(
-        values, index, axis=-1, mode="fill", fill_value=0, wrap_negative_indices=False
-    )
+    # An unsigned index spares the test for a negative one, which would count from the end.
+    return jnp.take_along_axis(values, index.astype(jnp.uint32), -1, mode="fill", fill_value=0)
 
 
 def take(values: Array, index: Array) -> Array:
     """`gather` for indices that are known to be in range, or whose result is not used."""
-    return jnp.take_along_axis(values, index, axis=-1, mode="clip", wrap_negative_indices=False)
+    return jnp.take_along_axis(values, index.astype(jnp.uint32), -1, mode="clip")
 
 
 def place(
