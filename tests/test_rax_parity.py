@@ -97,7 +97,8 @@ def test_shared_functions(name, layout):
         ("ap_metric", ["where", "segments"], {"reduce_fn": None}),
         ("listmle_loss", ["segments"], {"reduce_fn": jnp.sum}),
         ("unique_softmax_loss", ["where"], {"gain_fn": None}),
-        ("pairwise_qr_loss", ["where"], {"tau": 0.2, "squared": True}),
+        # A sum, since on JAX 0.10.0 Rax's mean of these pairs is off by 1e-4; see the next test.
+        ("pairwise_qr_loss", ["where"], {"tau": 0.2, "squared": True, "reduce_fn": jnp.sum}),
         ("pairwise_hinge_loss", ["where", "weights"], {"reduce_fn": None}),
         ("softmax_loss", ["where"], {"label_fn": jax.nn.softmax}),
         ("poly1_softmax_loss", [], {"epsilon": -0.5}),
@@ -107,6 +108,16 @@ def test_shared_functions(name, layout):
 )
 def test_long_lists_and_options(name, keywords, options):
     assert_same(named(name, **options), sample(300, *keywords, graded=name != "listmle_loss"))
+
+
+def test_the_mean_over_the_pairs_of_long_lists_in_float64():
+    arrays = sample(300, "where")
+    scores, labels, where = (array.astype(np.float64) for array in arrays.values())
+    margin, gap = (array[:, :, None] - array[:, None] for array in (scores, labels))
+    counted = gap * where[:, :, None] * where[:, None] > 0
+    expected = (np.where(gap > margin, 0.2, 0.8) * (gap - margin) ** 2)[counted].mean()
+    got = difrank.pairwise_qr_loss(**arrays, tau=0.2, squared=True)
+    np.testing.assert_allclose(got, expected, rtol=2e-6)
 
 
 @pytest.mark.parametrize(
