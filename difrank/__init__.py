@@ -1,4 +1,16 @@
-"""Differentiable ranking in JAX."""
+"""Differentiable ranking in JAX.
+
+Scores define a policy that draws items from their softmax, without replacement. To train it:
+
+- If only the shown items have a reward, use `reinforce_loss`, with `propensities` for a log.
+- If every item has one, use `expected_reward_loss`, which is exact.
+- If the reward depends on the whole ranking, use `score_function`.
+
+`combine` adds any of them to cross-entropy, and `off_policy` measures whether that helped.
+"""
+
+import importlib as _importlib
+from typing import Any as _Any
 
 from difrank import data, off_policy, stats, types, utils
 from difrank._arrays.reductions import sharded_mean
@@ -18,40 +30,33 @@ from difrank._estimators.reinforce import pointwise_reinforce_loss, reinforce_lo
 from difrank._estimators.relaxed import gumbel_expected_reward
 from difrank._estimators.reparameterize import reparameterize
 from difrank._estimators.score_function import score_function
-from difrank._losses import (
-    calibrated_softmax_loss,
+from difrank._losses.lambdarank import lambdarank_loss
+from difrank._losses.lambdaweights import (
     dcg2_lambdaweight,
     dcg_lambdaweight,
     labeldiff_lambdaweight,
-    lambdarank_loss,
-    listmle_loss,
-    ordinal_loss,
+)
+from difrank._losses.neural_ndcg import neural_ndcg_loss
+from difrank._losses.pairwise import (
     pairwise_hinge_loss,
     pairwise_logistic_loss,
     pairwise_mse_loss,
     pairwise_qr_loss,
     pairwise_soft_zero_one_loss,
-    pointwise_mse_loss,
-    pointwise_sigmoid_loss,
+)
+from difrank._losses.pointwise import ordinal_loss, pointwise_mse_loss, pointwise_sigmoid_loss
+from difrank._losses.sequential import listmle_loss, unique_softmax_loss
+from difrank._losses.softmax import (
+    calibrated_softmax_loss,
     poly1_softmax_loss,
     regression_compatible_loss,
     softmax_loss,
-    unique_softmax_loss,
 )
-from difrank._losses.neural_ndcg import neural_ndcg_loss
-from difrank._metrics import (
-    ap_metric,
-    calibration_ratio_metric,
-    dcg_metric,
-    err_metric,
-    hit_rate_metric,
-    mrr_metric,
-    ndcg_metric,
-    normalized_cross_entropy_metric,
-    opa_metric,
-    precision_metric,
-    recall_metric,
-)
+from difrank._metrics.calibration import calibration_ratio_metric, normalized_cross_entropy_metric
+from difrank._metrics.cascade import err_metric, hit_rate_metric, mrr_metric
+from difrank._metrics.dcg import dcg_metric, ndcg_metric
+from difrank._metrics.pair_accuracy import opa_metric
+from difrank._metrics.precision import ap_metric, precision_metric, recall_metric
 from difrank._policy.exposure import dcg_weights, exposure, rank_probs, selection_probs
 from difrank._policy.gumbel import gumbel_softmax
 from difrank._policy.relaxations import neural_sort, relaxed_ranks, relaxed_top_k
@@ -129,3 +134,9 @@ __all__ = [
     "unique_softmax_loss",
     "utils",
 ]
+
+
+def __getattr__(name: str) -> _Any:
+    if name == "nn":  # Imported on first use, since it loads Flax.
+        return _importlib.import_module("difrank.nn")
+    raise AttributeError(f"module 'difrank' has no attribute {name!r}")

@@ -49,5 +49,5 @@ def test_only_the_public_api_is_used(folder):
 
 def test_importing_loads_nothing_heavy():
     heavy = {"flax", "matplotlib", "pandas", "pyarrow", "sklearn"}
-    code = f"import sys, difrank; print(sorted({heavy} & set(sys.modules)))"
+    code = f"import sys, difrank; print(sorted({heavy} & set(sys.modules))); difrank.nn"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

@@ -255,9 +255,14 @@ def test_the_accelerator_schedule_gives_the_same_result(monkeypatch):
     rng = np.random.default_rng(6)
     case = 3 * rng.normal(size=(1500, 20)), rng.normal(size=(1500, 20)), dcg(3)
     on_cpu = each_list(*case)
-    monkeypatch.setattr(lanes, "CPU_STEP", lanes.ACCELERATOR_STEP)
     jax.clear_caches()
-    for got, expected in zip(each_list(*case), on_cpu, strict=True):
+    with monkeypatch.context() as patch:
+        patch.setattr(jax, "default_backend", lambda: "gpu")
+        assert lanes.Lanes.plan(jnp.zeros(1500), 7, 8).nodes == 7
+        results = each_list(*case)
+        jax.export.export(each_list, platforms=["cuda", "tpu"])(*case)
+    jax.clear_caches()
+    for got, expected in zip(results, on_cpu, strict=True):
         assert_allclose(got, expected, atol=1e-5)
 
 
