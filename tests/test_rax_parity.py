@@ -16,10 +16,7 @@ from catalog import quick_jit
 SHARED = [name for name in rax.__all__ if name.endswith(("_loss", "_metric", "_lambdaweight"))]
 
 
-@pytest.fixture(autouse=True)
-def promotion_that_rax_needs():
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        yield
+pytestmark = pytest.mark.usefixtures("usual_promotion")
 
 
 def sample(items, *keywords, graded=True):

@@ -30,26 +30,11 @@ def evaluate(
     if kwargs.get("segments") is not None:
         raise ValueError("rankings are drawn over whole rows; give each segment a row of its own")
 
-    def without_padding(value: Any) -> Any:
-        """Clears masked slots, for an objective that takes no mask."""
-        is_array = isinstance(value, Array) or (
-            isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
-        )
-        if isinstance(value, list) and all(
-            isinstance(x, int | float) for x in jax.tree.leaves(value)
-        ):
-            value, is_array = np.array(value), True
-        return (
-            jnp.where(mask, value, jnp.zeros_like(value))
-            if is_array and value.shape == mask.shape
-            else value
-        )
-
     if accepts(objective, "where"):
         kwargs = {**kwargs, "where": mask}
     else:
-        args = tuple(map(without_padding, args))
-        kwargs = {name: without_padding(value) for name, value in kwargs.items()}
+        args = tuple(_without_padding(value, mask) for value in args)
+        kwargs = {name: _without_padding(value, mask) for name, value in kwargs.items()}
     reduces = accepts(objective, "reduce_fn")
 
     def of_ranking(ranking: Array, **options: Any) -> Array:
@@ -78,6 +63,16 @@ def option_of(objective: Callable[..., Any], kwargs: dict[str, Any], name: str) 
     parameter = inspect.signature(objective).parameters.get(name)
     has_default = parameter is not None and parameter.default is not parameter.empty
     return kwargs.get(name, parameter.default if parameter and has_default else None)
+
+
+def _without_padding(value: Any, mask: Array) -> Any:
+    """Clears the masked slots of a per-item argument, for an objective that takes no mask."""
+    if isinstance(value, list) and all(isinstance(x, int | float) for x in jax.tree.leaves(value)):
+        value = np.array(value)
+    is_numpy = isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+    if not (is_numpy or isinstance(value, Array)) or value.shape != mask.shape:
+        return value
+    return jnp.where(mask, value, jnp.zeros_like(value))
 
 
 def _skips_lists(objective: Callable[..., Any], kwargs: dict[str, Any]) -> bool:

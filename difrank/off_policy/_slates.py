@@ -14,7 +14,7 @@ from difrank._arrays.checks import ArrayLike, as_array, as_integers, as_lists, a
 from difrank._arrays.compiled import compiled
 from difrank._arrays.sharding import may_be_partitioned
 from difrank._policy.exposure import rank_probs
-from difrank._policy.slates import EMPTY, is_valid_slate, slot_log_probs
+from difrank._policy.slates import EMPTY, in_real_lists, is_valid_slate, slot_log_probs
 from difrank.off_policy._estimate import Estimate, Options, estimate
 from difrank.off_policy._log import Log, Weighting, as_constant, named_policies
 
@@ -196,13 +196,13 @@ def _slate_log(
     target = as_lists(target_scores, "target_scores")
     mask = as_mask(where, target, "target_scores")
     is_real = mask.any(-1)
-    slates = as_integers("slates", slates).astype(jnp.int32)
+    slates = as_integers("slates", slates)
     if slates.ndim != target.ndim or slates.shape[:-1] != is_real.shape or not slates.size:
         raise ValueError(
             f"slates has shape {slates.shape}; expected {is_real.shape} + (k,), and not empty, "
             f"for target_scores of shape {target.shape}"
         )
-    slates = jnp.where(is_real[..., None], slates, EMPTY)
+    slates = in_real_lists(slates, mask)
     is_filled = slates != EMPTY
     is_valid = is_valid_slate(slates, mask)
     faults = {
