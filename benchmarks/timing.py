@@ -87,9 +87,11 @@ class Budget:
         once = {name: min(seconds(run) for _ in range(3)) for name, run in contenders.items()}
         repeats = {name: int(np.clip(5e-3 / once[name], 1, 100)) for name in contenders}
         times: dict[str, list[float]] = {name: [] for name in contenders}
-        deadline = time.perf_counter() + (0.3 if self.quick else 1.0)
+        deadline = time.perf_counter() + (0.3 if self.quick else 1.5)
         for round_number in range(7 if self.quick or ON_ACCELERATOR else 25):
             for name, run in contenders.items():
+                # A program frees its memory after it returns, which slows whatever runs next.
+                seconds(run)
                 times[name].append(seconds(run, repeats[name]))
             if round_number >= 2 and time.perf_counter() > deadline:
                 break

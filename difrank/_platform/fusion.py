@@ -86,9 +86,3 @@ def unsliced_top_k(values: Array, k: int) -> tuple[Array, Array]:
     best, index = jax.lax.top_k(values, k)
     # One barrier around both results would crash the compiler inside `shard_map`.
     return jax.lax.optimization_barrier(best), jax.lax.optimization_barrier(index)
-
-
-def transposed_product(wide: Array, narrow: Array, precision: str | None) -> Array:
-    """`wide.T @ narrow`. Written that way, a CPU spends longer transposing than multiplying."""
-    product = jax.lax.dot_general(narrow, wide, (((0,), (0,)), ((), ())), precision=precision)
-    return kept_in_loop(product).T

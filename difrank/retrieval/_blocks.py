@@ -53,7 +53,7 @@ class Block(NamedTuple):
         is_owned = self.start + jnp.arange(self.size, dtype=jnp.int32) >= self.first_owned
         return jnp.where(is_owned, self.of(bias), -jnp.inf)
 
-    def columns(self, rows: Array) -> Array:
+    def places(self, rows: Array) -> Array:
         """Where rows of the catalogue lie in this block; past its end for those it does not own."""
         return jnp.where(rows >= self.first_owned, rows - self.start, self.size)
 

@@ -10,7 +10,7 @@ from jax import Array
 
 from difrank._core.checks import ArrayLike, check_count
 from difrank._core.compiled import compiled
-from difrank._core.indexing import take
+from difrank._core.indexing import place, take
 from difrank._platform.schedules import ACCELERATOR_BLOCK, planned_size, tuned
 from difrank._ranking import top
 from difrank.retrieval._blocks import Block, Blocks, in_parts, on_several_devices, varying_alike
@@ -23,7 +23,6 @@ from difrank.retrieval._inputs import (
     check_ids,
     rows_in_range,
 )
-from difrank.retrieval._slots import Slots
 
 
 class Tile(NamedTuple):
@@ -60,7 +59,8 @@ def _search_part(
         def search_lists(queries: Array, excluded: Array) -> Found:
             products = queries @ vectors.T
             if excluded.size:
-                products = Slots(excluded).write(block, products, -jnp.inf)
+                hidden = jnp.full_like(excluded, -jnp.inf, products.dtype)
+                products = place(products, block.places(excluded), hidden)
             offsets = block.bias(bias)[None]
             scores = jnp.where(offsets == -jnp.inf, -jnp.inf, products + offsets)
             return top.top_k(scores, min(count, block.size))

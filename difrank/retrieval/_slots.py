@@ -1,7 +1,7 @@
 """Reads and writes a block of scores at the few places that a table of ids names.
 
-The table is `[lists, slots]`, and holds rows of the catalogue or -1. Going through the block, and
-not through the embeddings, keeps the cost of a slot independent of their width.
+The block is `[rows, lists]`. The table is `[lists, slots]`, and holds rows of the catalogue or -1.
+Going through the block, not the embeddings, keeps the cost of a slot independent of their width.
 """
 
 import dataclasses
@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from difrank._core.indexing import place, take
 from difrank.retrieval._blocks import Block, Blocks
 from difrank.retrieval._inputs import PADDING
 
@@ -34,8 +33,9 @@ class Slots:
 
     def read(self, block: Block, scores: Array, into: Array) -> Array:
         """`into`, with the score of each slot whose row the block owns."""
-        columns = block.columns(self.rows)
-        return jnp.where(columns < block.size, take(scores, columns), into)
+        places = block.places(self.rows)
+        found = jnp.take_along_axis(scores, places.T.astype(jnp.uint32), 0, mode="clip").T
+        return jnp.where(places < block.size, found, into)
 
     def write(
         self,
@@ -46,7 +46,8 @@ class Slots:
     ) -> Array:
         """`scores`, with the value of each slot whose row the block owns. Values broadcast."""
         values = jnp.broadcast_to(jnp.asarray(values, scores.dtype), self.rows.shape)
-        return place(scores, block.columns(self.rows), values, combine)
+        axes = jax.lax.ScatterDimensionNumbers((), (0,), (0,), (1,), (0,))
+        return combine(scores, block.places(self.rows)[..., None], values, axes, mode="drop")
 
 
 @jax.tree_util.register_dataclass
@@ -65,7 +66,7 @@ class SortedSlots(Slots):
         return cls(rows, sorted_rows, origins, jnp.searchsorted(sorted_rows, edges))
 
     def _visit(self, block: Block, step: Callable[..., Array], state: Array) -> Array:
-        """Applies `step(state, (lists, slots), columns)`; a list past the end marks filler."""
+        """Applies `step(state, (lists, slots), places)`; a list past the end marks filler."""
         first, last = self.bounds[block.number], self.bounds[block.number + 1]
         width = self.rows.shape[1]
 
@@ -83,8 +84,8 @@ class SortedSlots(Slots):
         return jax.lax.fori_loop(jnp.zeros_like(turns), turns, turn, state)
 
     def read(self, block: Block, scores: Array, into: Array) -> Array:
-        def step(into: Array, slots: tuple[Array, Array], columns: Array) -> Array:
-            return into.at[slots].set(scores.at[slots[0], columns].get(mode="clip"), mode="drop")
+        def step(into: Array, slots: tuple[Array, Array], places: Array) -> Array:
+            return into.at[slots].set(scores.at[places, slots[0]].get(mode="clip"), mode="drop")
 
         return self._visit(block, step, into)
 
@@ -97,12 +98,12 @@ class SortedSlots(Slots):
     ) -> Array:
         axes = jax.lax.ScatterDimensionNumbers((), (0, 1), (0, 1))
 
-        def step(scores: Array, slots: tuple[Array, Array], columns: Array) -> Array:
+        def step(scores: Array, slots: tuple[Array, Array], places: Array) -> Array:
             if isinstance(values, float):
-                chosen = jnp.full_like(columns, values, scores.dtype)
+                chosen = jnp.full_like(places, values, scores.dtype)
             else:
                 chosen = values.at[slots].get(mode="clip")
-            return combine(scores, jnp.stack([slots[0], columns], -1), chosen, axes, mode="drop")
+            return combine(scores, jnp.stack([places, slots[0]], -1), chosen, axes, mode="drop")
 
         return self._visit(block, step, scores)
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from difrank._core.gradients import first_order_only
-from difrank._platform.fusion import kept_in_loop, transposed_product
+from difrank._platform.fusion import kept_in_loop
 from difrank._platform.schedules import ACCELERATOR_BLOCK, planned_size, tuned
 from difrank._platform.symmetric import symmetric_linear
 from difrank.retrieval._blocks import (
@@ -108,17 +108,20 @@ class _Sweep:
         return jnp.matmul(left, right, precision=self.plan.precision)
 
     def _open(self, block: Block) -> tuple[Array, Array, Array]:
-        """The block's items, its bias, and its dot products with -inf where they are excluded."""
+        """The block's items, its bias, and its dot products with -inf where they are excluded.
+
+        The products are `[rows, lists]`. That way round, a CPU transposes only small matrices.
+        """
         queries, items, bias = self.embeddings
         bias = block.bias(bias)
         items = jnp.where(bias[:, None] == -jnp.inf, 0, block.of(items).astype(queries.dtype))
-        products = self._dot(queries, items.T)
+        products = self._dot(items, queries.T)
         if self.excluded is not None:
             products = self.excluded.write(block, products, -jnp.inf)
         return items, bias, products
 
     def _ratios(self, products: Array, bias: Array, floor: Array) -> Array:
-        exponents = products + bias[None] - floor[:, None]
+        exponents = products + bias[:, None] - floor[None]
         # The floor came from another product, which may have rounded otherwise.
         return jnp.exp(jnp.minimum(exponents, 0) if self.plan.has_floor else exponents)
 
@@ -127,12 +130,12 @@ class _Sweep:
             ratios = self._ratios(products, bias, floor)
             if len(total.moments) > 1:
                 ratios = kept_in_loop(ratios)
-            sums = jnp.stack([(ratios**p).sum(-1) for p in range(1, len(total.moments) + 1)])
+            sums = jnp.stack([(ratios**p).sum(0) for p in range(1, len(total.moments) + 1)])
             earlier = total.moments * jnp.exp(total.floor - floor)[None]
             return total._replace(moments=earlier + sums, floor=floor)
 
         def above_the_best() -> Summary:
-            return above(jnp.maximum(total.floor, (products + bias[None]).max(-1)))
+            return above(jnp.maximum(total.floor, (products + bias[:, None]).max(0)))
 
         if self.plan.has_floor:
             return above(total.floor)
@@ -172,9 +175,9 @@ class _Sweep:
 
         def add_block(block: Block, total: tuple[Array, Array]) -> tuple[Array, Array]:
             items, ratios = self._reopen(block, summary.floor)
-            moved = self._dot(change.queries, items.T) + block.of(change.bias)[None]
-            moved += self._dot(queries, block.of(change.items).astype(queries.dtype).T)
-            sums = [p * (ratios**p * moved).sum(-1) for p in range(1, len(total[1]) + 1)]
+            moved = self._dot(items, change.queries.T) + block.of(change.bias)[:, None]
+            moved += self._dot(block.of(change.items).astype(queries.dtype), queries.T)
+            sums = [p * (ratios**p * moved).sum(0) for p in range(1, len(total[1]) + 1)]
             return self.chosen.read(block, moved, total[0]), total[1] + jnp.stack(sums)
 
         return self.plan.blocks.fold(add_block, (self.no_scores, jnp.zeros_like(summary.moments)))
@@ -187,17 +190,18 @@ class _Sweep:
             items, ratios = self._reopen(block, summary.floor)
             slope = jnp.zeros_like(ratios)
             for p in range(len(by_moments), 0, -1):
-                slope = (slope + (p * by_moments[p - 1])[:, None]) * ratios
+                slope = (slope + (p * by_moments[p - 1])[None]) * ratios
             slope = self.chosen.write(block, slope, by_scores, jax.lax.scatter_add)
-            by_items = transposed_product(slope, queries, self.plan.precision).astype(table.dtype)
+            by_items = self._dot(slope, queries).astype(table.dtype)
             return Embeddings(
-                total.queries + self._dot(slope, items),
+                total.queries + self._dot(items.T, slope),
                 block.written(total.items, by_items),
-                block.written(total.bias, slope.sum(0)),
+                block.written(total.bias, slope.sum(1)),
             )
 
         zeros = jax.tree.map(lambda table: jnp.zeros_like(to_bits(table)), self.embeddings)
-        return jax.tree.map(from_bits, self.plan.blocks.fold(add_block, zeros), self.embeddings)
+        total = self.plan.blocks.fold(add_block, zeros._replace(queries=zeros.queries.T))
+        return jax.tree.map(from_bits, total._replace(queries=total.queries.T), self.embeddings)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

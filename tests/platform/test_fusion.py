@@ -89,13 +89,6 @@ def test_a_sliced_top_k_does_not_become_a_sort():
     assert sorts(jax.lax.top_k), "XLA no longer sorts, so the trick can go"
 
 
-def test_transposed_product_does_not_transpose_the_wide_matrix():
-    text = compiled(
-        lambda a, b: fusion.transposed_product(a, b, None), (96, 2048), (96, 8)
-    ).as_text()
-    assert "f32[8,2048]" in text and "f32[2048,96]" not in text
-
-
 def test_column_maxima_copy_nothing():
     program = compiled(lambda x: fusion.column_maxima(x, 1000), (8, 15_500))
     assert program.memory_analysis().temp_size_in_bytes <= 8 * 1000 * 4
