@@ -119,17 +119,14 @@ def exposure_of(scores: Array, weights: Array) -> Array:
 def log_exposure_of(scores: Array, weights: Array, rest: Rest | None = None) -> Array:
     """The logarithm of `exposure_of`, however small that is; -inf for an item never shown.
 
-    With `rest`, `scores` must hold at least each list's `head_size(len(weights))` best items, and
-    as many slots. An exposure that is not positive counts as 1e-30, with no derivative.
+    `rest` is for several ranks. With it, `scores` must hold at least each list's
+    `head_size(len(weights))` best items, and as many slots. An exposure that is not positive counts
+    as 1e-30, with no derivative.
     """
     is_shown = scores != -jnp.inf
     if len(weights) == 1:
         best = best_score(scores)
         total = jnp.exp(scores - best).sum(-1, keepdims=True)
-        if rest is not None:
-            total += (rest.moments[0] * jnp.exp(jnp.minimum(rest.floor - best[..., 0], 0)))[
-                ..., None
-            ]
         logs = scores - best - jnp.log(jnp.where(total == 0, 1, total)) + jnp.log(weights[0])
         return jnp.where(is_shown, logs, -jnp.inf)
 
