@@ -14,7 +14,7 @@ from jax.tree_util import Partial
 
 import retrieval_study
 from difrank import retrieval
-from retrieval_study import TOPN
+from retriever import TOPN
 
 RIVAL = f"SL@{TOPN}"
 SOFTNESS = 12.0  # The weight's temperature over the softmax's; best on MovieLens validation data.

@@ -1,7 +1,7 @@
 """Does the power loss train a better retriever than softmax cross-entropy?
 
 Each loss tries the same temperatures on validation data, is trained again with its best on all
-but the test data, and is judged by NDCG@20 over the whole catalogue.
+but the test data, and is judged by NDCG@20 over the whole catalogue. The model is in retriever.py.
 
 python examples/retrieval_study.py                 # MovieLens, offline
 python examples/retrieval_study.py --data FOLDER   # train.txt and test.txt, as LightGCN has them
@@ -9,137 +9,30 @@ python examples/retrieval_study.py --data FILE     # a table of user ids, item i
 """
 
 import argparse
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
 import pandas as pd
-from jax import Array
 from jax.tree_util import Partial
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-import difrank
 from difrank import retrieval
 from difrank.stats import mean_interval
 from difrank.study.errors import InputError
 from difrank.study.plots import figure
-from interactions import SPLITS, Histories, Split, load
+from interactions import SPLITS, Split, load
+from retriever import EPOCHS, TOPN, count_steps, fit, judge, popularity
 
 # The power is a leaf of the Partial, so both losses share one compiled step.
 LOSSES = {
     "softmax": Partial(retrieval.power_reward_loss, power=0.0),
-    "power": Partial(retrieval.power_reward_loss, power=0.25),
+    "power": Partial(retrieval.power_reward_loss, power=0.3),
 }
-TOPN = 20
 TEMPERATURES = [0.08, 0.125, 0.2, 0.32]
-BATCH, WINDOW = 512, 128  # The most users in a step, and the most items taken from each.
-EPOCHS, MIN_STEPS, STEPS_PER_CALL = 50, 200, 50
-LEARNING_RATE, POOLED_SHARE = 0.02, 0.5
-JUDGED_SLOTS = 2**16  # Users times the longest history, in a batch that is judged.
-
-Params = dict[str, Array]
-
-# ---- The model: a vector for each item, and a user is the weighted sum of their items' vectors.
-
-
-def unit(vectors: Array) -> Array:
-    return vectors * jax.lax.rsqrt(jnp.sum(vectors**2, axis=-1, keepdims=True) + 1e-12)
-
-
-def towers(params: Params, history: Array) -> tuple[Array, Array, Array]:
-    """The users' vectors, the items' vectors and the items' biases."""
-    items = unit(params["vectors"])
-    weighted = jnp.exp(params["log_weights"])[:, None] * items
-    pooled = weighted.at[history].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-    return unit(pooled.sum(axis=1)), items, 0.1 * params["bias"]
-
-
-def make_optimizer(steps: int) -> optax.GradientTransformation:
-    return optax.adam(optax.cosine_decay_schedule(LEARNING_RATE, steps))
-
-
-@functools.partial(jax.jit, static_argnames="steps")
-def train(
-    state: Any, batches: Any, known: Histories, loss: Partial, temperature: float, steps: int
-) -> Any:
-    """Takes a step for each batch: a part of each user's items has to retrieve the rest."""
-
-    def objective(params: Params, key: Array, users: Array) -> Array:
-        offset_key, pool_key = jax.random.split(key)
-        ids = known.window(users, WINDOW, jax.random.randint(offset_key, (len(users), 1), 0, 2**30))
-        is_pooled = jax.random.bernoulli(pool_key, POOLED_SHARE, ids.shape)
-        history, positives = jnp.where(is_pooled, ids, -1), jnp.where(is_pooled, -1, ids)
-        queries, items, bias = towers(params, history)
-        return loss(
-            queries / temperature, items, positives, bias=bias / temperature, exclude=history
-        )
-
-    def step(state: Any, batch: Any) -> tuple[Any, None]:
-        params, moments = state
-        gradient = jax.grad(objective)(params, *batch)
-        updates, moments = make_optimizer(steps).update(gradient, moments, params)
-        return (optax.apply_updates(params, updates), moments), None
-
-    return jax.lax.scan(step, state, batches)[0]
-
-
-def draws_per_epoch(split: Split) -> NDArray:
-    """Each user once for each window of their history, so that every pair counts about alike."""
-    windows = -(-np.asarray(split.known.lengths) // WINDOW)
-    return np.repeat(np.arange(len(windows)), windows)
-
-
-def fit(
-    split: Split, loss: Partial, width: int, temperature: float, seed: int, steps: int, bar: tqdm
-) -> Params:
-    rng = np.random.default_rng(seed)
-    vectors = jnp.asarray(rng.normal(0, 0.1, (split.catalogue, width)), jnp.float32)
-    zeros = jnp.zeros(split.catalogue, jnp.float32)
-    params = {"vectors": vectors, "log_weights": zeros, "bias": zeros}
-    state, draws = (params, make_optimizer(steps).init(params)), draws_per_epoch(split)
-    batch = min(BATCH, -(-len(draws) // 8))
-    for keys in jax.random.split(jax.random.key(seed), (steps // STEPS_PER_CALL, STEPS_PER_CALL)):
-        batches = keys, rng.choice(draws, (STEPS_PER_CALL, batch))
-        state = jax.block_until_ready(train(state, batches, split.known, loss, temperature, steps))
-        bar.update(STEPS_PER_CALL)
-    return state[0]
-
-
-# ---- Judging, and the study.
-
-
-@functools.partial(jax.jit, static_argnames="size")
-def judge_batch(
-    params: Params, known: Histories, held: Histories, users: Array, size: int
-) -> Array:
-    history = known.window(users, size)
-    queries, items, bias = towers(params, history)
-    _, ids = retrieval.top_k(queries, items, topn=TOPN, bias=bias, exclude=history)
-    scores, labels, where = retrieval.judge(ids, held.window(users, size))
-    options = {"where": where, "topn": TOPN, "reduce_fn": None}
-    metrics = difrank.ndcg_metric, difrank.recall_metric
-    return jnp.stack([metric(scores, labels, **options) for metric in metrics])
-
-
-def judge(params: Params, split: Split) -> NDArray:
-    """`[2, users]`: NDCG and recall. Users are batched by length, in a few shapes."""
-    lengths = np.maximum(split.known.lengths, split.held.lengths)[split.users]
-    sizes = 8 ** np.ceil(np.log2(np.maximum(lengths, 64)) / 3).astype(int)
-    results = np.empty((2, len(lengths)))
-    for size in np.unique(sizes).tolist():
-        rows, height = np.flatnonzero(sizes == size), max(JUDGED_SLOTS // size, 1)
-        for start in range(0, len(rows), height):
-            batch = np.resize(rows[start : start + height], height)
-            users = split.users[batch]
-            results[:, batch] = judge_batch(params, split.known, split.held, users, size)
-    return results
 
 
 def peak(temperatures: Sequence[float], values: Sequence[float]) -> float:
@@ -162,29 +55,20 @@ class Result(NamedTuple):
 def study(
     validation: Split, test: Split, losses: dict[str, Partial], options: argparse.Namespace
 ) -> Iterator[Result]:
-    steps = options.steps or max(EPOCHS * len(draws_per_epoch(test)) // BATCH, MIN_STEPS)
-    steps = -(-steps // STEPS_PER_CALL) * STEPS_PER_CALL
+    steps = count_steps(test, options.steps)
     grid = sorted(set(options.temperatures))
     trials = grid if len(grid) > 1 else []
     fits = len(options.widths) * len(losses) * (len(trials) + options.seeds)
     with tqdm(total=fits * steps, desc=f"{fits} fits of {steps} steps", disable=None) as bar:
 
         def score(split: Split, *settings: Any) -> NDArray:
-            return judge(fit(split, *settings, steps, bar), split)
+            return judge(fit(split, *settings, steps, bar.update), split)
 
         for width, (name, loss) in itertools.product(sorted(set(options.widths)), losses.items()):
             values = [score(validation, loss, width, trial, 0)[0].mean() for trial in trials]
             best = peak(grid, values) if trials else grid[0]
             runs = [score(test, loss, width, best, seed) for seed in range(options.seeds)]
             yield Result(width, name, best, *np.swapaxes(runs, 0, 1))
-
-
-def popularity(split: Split, width: int) -> float:
-    """The NDCG of showing everyone the most popular items: the floor for any model."""
-    seen = split.known.items[: split.known.lengths.sum()]
-    counts = jnp.bincount(seen, length=split.catalogue).astype(jnp.float32)
-    vectors = jnp.zeros((split.catalogue, width), jnp.float32)
-    return judge({"vectors": vectors, "log_weights": 0 * counts, "bias": counts}, split)[0].mean()
 
 
 def tabulate(results: Sequence[Result], baseline: str) -> pd.DataFrame:

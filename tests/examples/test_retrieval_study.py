@@ -9,6 +9,7 @@ import pytest
 
 import interactions
 import retrieval_study
+import retriever
 from difrank.study.errors import InputError
 
 
@@ -88,7 +89,8 @@ def test_judging_matches_numpy_for_short_and_long_histories():
         rng.normal(size=(split.catalogue, 1)),
         rng.normal(size=(2, split.catalogue)),
     )
-    params = {"vectors": vectors, "log_weights": log_weights, "bias": bias}
+    params = retriever.initial_params(split.catalogue, 1, rng)
+    params |= {"vectors": vectors, "log_weights": log_weights, "bias": bias}
     discounts, expected = 1 / np.log2(np.arange(2, 22)), []
     for user in split.users:
         known, held = ([i for u, i in pairs_of(part) if u == user] for part in split[:2])
@@ -98,7 +100,7 @@ def test_judging_matches_numpy_for_short_and_long_histories():
         hits = np.isin(np.argsort(-scores)[:20], held)
         expected.append([hits @ discounts / discounts[: len(held)].sum(), hits.sum() / len(held)])
     assert np.any(expected)
-    np.testing.assert_allclose(retrieval_study.judge(params, split).T, expected, atol=1e-6)
+    np.testing.assert_allclose(retriever.judge(params, split).T, expected, atol=1e-6)
 
 
 @pytest.mark.parametrize(("top", "expected"), [(0.1, 0.1), (0.3, 0.3), (0.01, 0.05), (2.0, 0.4)])
