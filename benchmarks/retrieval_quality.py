@@ -1,10 +1,12 @@
-"""The retrieval study with SL@K as a rival, under the same tuning budget.
+"""The retrieval study with SL@K as a rival, which also gets to tune its second setting.
 
 python benchmarks/retrieval_quality.py --data FOLDER --widths 64
 
 It takes every option of examples/retrieval_study.py.
 """
 
+import argparse
+import itertools
 from collections.abc import Sequence
 
 import jax
@@ -14,10 +16,11 @@ from jax.tree_util import Partial
 
 import retrieval_study
 from difrank import retrieval
-from retriever import TOPN
+from interactions import Split
+from retriever import TOPN, count_steps, fit, judge
 
 RIVAL = f"SL@{TOPN}"
-SOFTNESS = 12.0  # The weight's temperature over the softmax's; best on MovieLens validation data.
+SOFTNESSES = [8.0, 16.0, 32.0]  # The weight's temperature over the softmax's.
 
 
 def softmax_loss_at_k(
@@ -40,9 +43,25 @@ def softmax_loss_at_k(
     )
 
 
+def tuned_rival(validation: Split, options: argparse.Namespace) -> Partial:
+    """SL@K with the softness that does best at any temperature, at the smallest width."""
+    steps, width = count_steps(validation, options.steps), min(options.widths)
+
+    def ndcg(trial: tuple[float, float]) -> float:
+        loss = Partial(softmax_loss_at_k, softness=trial[0])
+        params = fit(validation, loss, width, trial[1], 0, steps, lambda _: None)
+        return judge(params, validation)[0].mean()
+
+    softness, _ = max(itertools.product(SOFTNESSES, options.temperatures), key=ndcg)
+    print(f"The best softness of {SOFTNESSES} is {softness}.")
+    return Partial(softmax_loss_at_k, softness=softness)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
-    losses = {**retrieval_study.LOSSES, RIVAL: Partial(softmax_loss_at_k, softness=SOFTNESS)}
-    results = retrieval_study.run(retrieval_study.parse(argv, __doc__), losses)
+    options = retrieval_study.parse(argv, __doc__)
+    title, validation, test = retrieval_study.read(options)
+    losses = {**retrieval_study.LOSSES, RIVAL: tuned_rival(validation, options)}
+    results = retrieval_study.run(title, validation, test, losses, options)
     table = retrieval_study.tabulate(results, RIVAL)
     print(f"\nThe lift over {RIVAL}:\n{retrieval_study.describe(table[table.loss == 'power'])}")
 

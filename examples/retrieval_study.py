@@ -137,12 +137,21 @@ def parse(argv: Sequence[str] | None, description: str | None) -> argparse.Names
     return options
 
 
-def run(options: argparse.Namespace, losses: dict[str, Partial]) -> list[Result]:
+def read(options: argparse.Namespace) -> tuple[str, Split, Split]:
     try:
         columns = {role: getattr(options, role) for role in ("user", "item", "time")}
-        title, validation, test = load(options.data, options.split, options.holdout, **columns)
+        return load(options.data, options.split, options.holdout, **columns)
     except InputError as error:
         raise SystemExit(f"error: {error}") from None
+
+
+def run(
+    title: str,
+    validation: Split,
+    test: Split,
+    losses: dict[str, Partial],
+    options: argparse.Namespace,
+) -> list[Result]:
     print(f"{title}: {test.catalogue:,} items, {len(test.users):,} test users.")
     results = list(study(validation, test, losses, options))
     table = tabulate(results, "softmax").assign(data=title)
@@ -160,7 +169,8 @@ def run(options: argparse.Namespace, losses: dict[str, Partial]) -> list[Result]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    run(parse(argv, __doc__), LOSSES)
+    options = parse(argv, __doc__)
+    run(*read(options), LOSSES, options)
 
 
 if __name__ == "__main__":

@@ -206,7 +206,7 @@ _SAMPLED = "key", "scores", "labels"
 _NDCG = functools.partial(difrank.ndcg_metric, topn=TOPN)
 
 ON_POLICY: dict[str, Callable[..., Any]] = {
-    "selection_probs": _bind(difrank.selection_probs, "scores", topn=TOPN),
+    "selection_probs": _bind(difrank.selection_probs, "scores", topn=3),
     "rank_probs": _bind(difrank.rank_probs, "scores", topn=3),
     "exposure": _bind(difrank.exposure, "scores", rank_weights=WEIGHTS),
     "slate_log_prob": _bind(difrank.slate_log_prob, "scores", "slate"),
