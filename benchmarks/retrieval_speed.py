@@ -17,7 +17,13 @@ from timing import ON_ACCELERATOR, Budget, jitted, markdown, shape_name
 
 TOPN = 20
 # Lists, items and width. Tune block sizes on the first of each group alone.
-SHAPES = [(512, 40_960, 64), (512, 40_960, 16), (100, 123_457, 48), (2000, 9066, 128)]
+SHAPES = [
+    (512, 40_960, 64),
+    (512, 40_960, 16),
+    (100, 123_457, 48),
+    (2000, 9066, 128),
+    (32, 50_000, 64),
+]
 ACCELERATOR_SHAPES = [(2048, 1_000_000, 64), (8192, 200_003, 128)]
 MILLION = (512, 1_000_000, 64)  # On a CPU, measured for memory alone.
 
