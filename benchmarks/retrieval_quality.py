@@ -43,13 +43,12 @@ def softmax_loss_at_k(
     )
 
 
-def tuned_rival(validation: Split, options: argparse.Namespace) -> Partial:
+def tuned_rival(validation: Split, steps: int, options: argparse.Namespace) -> Partial:
     """SL@K with the softness that does best at any temperature, at the smallest width."""
-    steps, width = count_steps(validation, options.steps), min(options.widths)
 
     def ndcg(trial: tuple[float, float]) -> float:
         loss = Partial(softmax_loss_at_k, softness=trial[0])
-        params = fit(validation, loss, width, trial[1], 0, steps, lambda _: None)
+        params = fit(validation, loss, min(options.widths), trial[1], steps=steps)
         return judge(params, validation)[0].mean()
 
     softness, _ = max(itertools.product(SOFTNESSES, options.temperatures), key=ndcg)
@@ -60,7 +59,8 @@ def tuned_rival(validation: Split, options: argparse.Namespace) -> Partial:
 def main(argv: Sequence[str] | None = None) -> None:
     options = retrieval_study.parse(argv, __doc__)
     title, validation, test = retrieval_study.read(options)
-    losses = {**retrieval_study.LOSSES, RIVAL: tuned_rival(validation, options)}
+    losses = retrieval_study.make_losses(options.power)
+    losses[RIVAL] = tuned_rival(validation, count_steps(test, options.steps), options)
     results = retrieval_study.run(title, validation, test, losses, options)
     table = retrieval_study.tabulate(results, RIVAL)
     print(f"\nThe lift over {RIVAL}:\n{retrieval_study.describe(table[table.loss == 'power'])}")

@@ -120,12 +120,13 @@ def make_splits(pairs: pd.DataFrame, how: str, share: float) -> tuple[Split, Spl
 
 
 def load(
-    path: Path | None, how: str | None, share: float, **columns: str | None
+    path: Path | str | None, how: str | None = None, share: float = 0.2, **columns: str | None
 ) -> tuple[str, Split, Split]:
-    """A title for the data, and its validation and test splits."""
+    """A title for the data, and its validation and test splits. Ids are renumbered from 0."""
     if path is None:
         name, pairs = "MovieLens", read_movielens()
     else:
+        path = Path(path)
         name = path.resolve().name
         pairs = read_folder(path) if path.is_dir() else read_table(path, **columns)
     how = how or ("time" if path and "time" in pairs else "random")

@@ -27,12 +27,13 @@ from difrank.study.plots import figure
 from interactions import SPLITS, Split, load
 from retriever import EPOCHS, TOPN, count_steps, fit, judge, popularity
 
-# The power is a leaf of the Partial, so both losses share one compiled step.
-LOSSES = {
-    "softmax": Partial(retrieval.power_reward_loss, power=0.0),
-    "power": Partial(retrieval.power_reward_loss, power=0.3),
-}
 TEMPERATURES = [0.08, 0.125, 0.2, 0.32]
+
+
+def make_losses(power: float) -> dict[str, Partial]:
+    """The power is a leaf of the Partial, so both losses share one compiled step."""
+    powers = {"softmax": 0.0, "power": power}
+    return {name: Partial(retrieval.power_reward_loss, power=q) for name, q in powers.items()}
 
 
 def peak(temperatures: Sequence[float], values: Sequence[float]) -> float:
@@ -122,6 +123,7 @@ def parse(argv: Sequence[str] | None, description: str | None) -> argparse.Names
         add(f"--{role}", metavar="COLUMN", help=f"the file's {role} column, if its name is unusual")
     add("--split", choices=SPLITS, help="default: time for a file with times, otherwise random")
     add("--holdout", type=float, default=0.2, help="the share held out (default: %(default)s)")
+    add("--power", type=float, default=0.3, help="of the power loss (default: %(default)s)")
     add("--widths", type=int, nargs="+", default=[16, 32, 64], help="default: %(default)s")
     add("--temperatures", type=float, nargs="+", default=TEMPERATURES, help="default: %(default)s")
     add("--seeds", type=int, default=3, help="final fits of each loss (default: %(default)s)")
@@ -129,7 +131,7 @@ def parse(argv: Sequence[str] | None, description: str | None) -> argparse.Names
     add("--plot", type=Path, default="retrieval_study.png", help="default: %(default)s")
     add("--csv", type=Path, help="where to save the table")
     options = parser.parse_args(argv)
-    for name in ("holdout", "widths", "temperatures", "seeds", "steps"):
+    for name in ("holdout", "power", "widths", "temperatures", "seeds", "steps"):
         if (value := getattr(options, name)) is not None and not np.min(value) > 0:
             parser.error(f"--{name} must be above 0")
     if options.holdout >= 1:
@@ -170,7 +172,7 @@ def run(
 
 def main(argv: Sequence[str] | None = None) -> None:
     options = parse(argv, __doc__)
-    run(*read(options), LOSSES, options)
+    run(*read(options), make_losses(options.power), options)
 
 
 if __name__ == "__main__":

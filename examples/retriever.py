@@ -1,4 +1,9 @@
-"""The retrieval study's model, its training and its judging. Copy this file to train your own."""
+"""The retrieval study's model, its training and its judging.
+
+_, validation, test = interactions.load("clicks.csv")
+loss = Partial(retrieval.power_reward_loss, power=0.3)
+ndcg, recall = judge(fit(validation, loss, width=64, temperature=0.11), validation)
+"""
 
 import functools
 from collections.abc import Callable
@@ -106,11 +111,12 @@ def fit(
     loss: Partial,
     width: int,
     temperature: float,
-    seed: int,
-    steps: int,
-    on_progress: Callable[[int], Any],
+    seed: int = 0,
+    steps: int | None = None,
+    on_progress: Callable[[int], Any] = lambda _: None,
 ) -> Params:
-    rng = np.random.default_rng(seed)
+    """Trains on `split.known`. The steps are rounded up to a whole number of calls."""
+    rng, steps = np.random.default_rng(seed), count_steps(split, steps)
     params = initial_params(split.catalogue, width, rng)
     state, draws = (params, make_optimizer(steps).init(params)), draws_per_epoch(split)
     batch = min(BATCH, -(-len(draws) // 8))

@@ -110,6 +110,13 @@ def test_the_peak_is_interpolated_but_never_extrapolated(top, expected):
     assert retrieval_study.peak(grid, values) == pytest.approx(expected, rel=0.02)
 
 
+def test_a_fit_of_fewer_steps_than_one_call_still_trains(tmp_path, usual_promotion):
+    clubs().to_csv(tmp_path / "log.csv", index=False)
+    _, _, split = interactions.load(str(tmp_path / "log.csv"))
+    params = retriever.fit(split, retrieval_study.make_losses(0.3)["power"], 8, 0.2, steps=30)
+    assert retriever.judge(params, split)[1].mean() > 0.9
+
+
 def test_the_study_learns_the_clubs_and_reports_the_lift(tmp_path, capsys, usual_promotion):
     clubs().to_csv(tmp_path / "log.csv", index=False)
     files = {"--data": "log.csv", "--csv": "table.csv", "--plot": "plot.png"}
