@@ -23,9 +23,9 @@ def gather(values: Array, index: Array) -> Array:
     return jnp.take_along_axis(values, index.astype(jnp.uint32), -1, mode="fill", fill_value=0)
 
 
-def take(values: Array, index: Array) -> Array:
+def take(values: Array, index: Array, axis: int = -1) -> Array:
     """`gather` for indices that are known to be in range, or whose result is not used."""
-    return jnp.take_along_axis(values, index.astype(jnp.uint32), -1, mode="clip")
+    return jnp.take_along_axis(values, index.astype(jnp.uint32), axis, mode="clip")
 
 
 def pick(values: Array, index: Array) -> Array:
@@ -41,11 +41,19 @@ def pick(values: Array, index: Array) -> Array:
 
 
 def place(
-    into: Array, index: Array, values: Array, combine: Callable[..., Array] = jax.lax.scatter
+    into: Array,
+    index: Array,
+    values: Array,
+    combine: Callable[..., Array] = jax.lax.scatter,
+    axis: int = -1,
 ) -> Array:
-    """`into[..., index] = values` in each row; drops an index that is negative or past the end."""
-    rows = tuple(range(values.ndim - 1))
-    axes = jax.lax.ScatterDimensionNumbers((), (len(rows),), (len(rows),), rows, rows)
+    """`into[..., index] = values` in each row; drops an index that is negative or past the end.
+
+    `axis` is the item axis of `into` alone. The index and the values keep their slots last.
+    """
+    rows, items = tuple(range(values.ndim - 1)), axis % values.ndim
+    lists = tuple(other for other in range(values.ndim) if other != items)
+    axes = jax.lax.ScatterDimensionNumbers((), (items,), (items,), lists, rows)
     return combine(into, index[..., None], values, axes, mode="drop")
 
 

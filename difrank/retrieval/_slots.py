@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from difrank._core.indexing import place, take
 from difrank.retrieval._blocks import Block, Blocks
 from difrank.retrieval._inputs import PADDING
 
@@ -34,7 +35,7 @@ class Slots:
     def read(self, block: Block, scores: Array, into: Array) -> Array:
         """`into`, with the score of each slot whose row the block owns."""
         places = block.places(self.rows)
-        found = jnp.take_along_axis(scores, places.T.astype(jnp.uint32), 0, mode="clip").T
+        found = take(scores, places.T, axis=0).T
         return jnp.where(places < block.size, found, into)
 
     def write(
@@ -46,8 +47,7 @@ class Slots:
     ) -> Array:
         """`scores`, with the value of each slot whose row the block owns. Values broadcast."""
         values = jnp.broadcast_to(jnp.asarray(values, scores.dtype), self.rows.shape)
-        axes = jax.lax.ScatterDimensionNumbers((), (0,), (0,), (1,), (0,))
-        return combine(scores, block.places(self.rows)[..., None], values, axes, mode="drop")
+        return place(scores, block.places(self.rows), values, combine, axis=0)
 
 
 @jax.tree_util.register_dataclass
